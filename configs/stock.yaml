@@ -1,0 +1,2 @@
+# No knobs: vLLM runs with its own defaults.
+format: 1
