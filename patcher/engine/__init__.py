@@ -1,0 +1,1 @@
+"""Fetches vLLM, prepares trees of it and builds its real scheduler without a GPU."""

@@ -1,0 +1,170 @@
+"""Draws waiting requests into a step, past the limits that every policy keeps."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+from .backlog import Backlog, Hold, Shelf
+from .cache import CacheView
+from .claims import Claim, Cutter
+from .queues import Queues, is_ready
+from .reasons import Reason
+from .step import Step
+from .ticket import Request, Scheduler, ticket_of
+
+ANY_LENGTH = math.inf
+
+
+class Admission:
+    """Lives for one plan. Requests that it draws stay in hand until the step ends."""
+
+    def __init__(
+        self, scheduler: Scheduler, queues: Queues, cache: CacheView, cutter: Cutter
+    ) -> None:
+        self._scheduler = scheduler
+        self._queues = queues
+        self._backlog: Backlog = queues.backlog
+        self._cache = cache
+        self._cutter = cutter
+        self._step = queues.step
+        self._admitted = 0
+        self._blocks_taken = 0
+        self._finished_seen = 0
+
+    def draw(self, short_limit: float, long_limit: float) -> Claim | None:
+        """The next request in order that may start now.
+
+        A limit is ANY_LENGTH where that class may be left part-way through its prompt.
+        Otherwise only a prompt that finishes within so many tokens qualifies.
+        """
+        step = self._step
+        if step.closed is not None or not (short_limit or long_limit):
+            return None
+        for request in self._candidates(short_limit, long_limit):
+            if self._admitted >= self._seats:
+                step.closed = Reason.SEQUENCES
+                return None
+            ticket = ticket_of(request)
+            if hold := self._own_hold(request) or self._prefix_hold(request):
+                self._pass_over(request, hold)
+                continue
+            claim = self._cutter.claim(request, ticket.cached, running=False)
+            limit = long_limit if ticket.long else short_limit
+            if limit != ANY_LENGTH and not claim.left == claim.usable <= limit:
+                return None
+            if not self._reserve_blocks(request):
+                # Later requests would take the blocks that this one is waiting for.
+                step.closed = Reason.KV_ROOM
+                return None
+            self._accept(claim)
+            return claim
+        return None
+
+    def _candidates(self, short_limit: float, long_limit: float) -> Iterator[Request]:
+        def qualifies(request: Request) -> bool:
+            ticket = ticket_of(request)
+            left: int = max(1, request.num_tokens - ticket.cached)
+            return left <= (long_limit if ticket.long else short_limit)
+
+        for request in list(self._elsewhere):
+            if request in self._elsewhere and qualifies(request):
+                yield request
+        self._note_finished()
+        shelves: tuple[Shelf, ...] = (self._backlog.short, self._backlog.long)
+        while heads := [shelf[0] for shelf in shelves if shelf and qualifies(shelf[0][1])]:
+            request = min(heads)[1]
+            ticket = ticket_of(request)
+            cached = ticket.cached
+            self._cache.look_up(request)
+            if ticket.cached != cached:
+                self._backlog.shelve(request)
+            else:
+                yield request
+
+    def _note_finished(self) -> None:
+        """Prompts that finish in this step leave their prefix for those admitted after them."""
+        finished = self._step.finished
+        if self._finished_seen < len(finished) and len(self._backlog) > self._admitted:
+            for claim in finished[self._finished_seen :]:
+                self._cache.expect(claim.request, claim.start)
+            self._finished_seen = len(finished)
+            self._backlog.release_holds(only=Reason.SHARED_PREFIX)
+
+    def _own_hold(self, request: Request) -> Hold | None:
+        scheduler, queues = self._scheduler, self._queues
+        if not is_ready(scheduler, request):
+            return Hold(request, Reason.NOT_READY, lambda: not is_ready(scheduler, request))
+        if queues.is_resting(request):
+            return Hold(request, Reason.DECLINED, lambda: queues.is_resting(request))
+        if scheduler.lora_config and request.lora_request:
+            adapter = request.lora_request.lora_int_id
+            if queues.lacks_room_for(adapter):
+                return Hold(adapter, Reason.LORA, lambda: queues.lacks_room_for(adapter))
+        return None
+
+    def _prefix_hold(self, request: Request) -> Hold | None:
+        """Waiting for a prefix that another is computing beats computing it twice."""
+        if request.num_computed_tokens:
+            return None
+        step, plain = self._step, self._cache.is_plain
+        cached = ticket_of(request).cached
+        for provider in step.unfinished if plain else (*step.unfinished, *step.finished):
+            shared = self._cache.shared_prefix(request, provider.request, max(cached, provider.start))
+            if not shared:
+                continue
+            if not plain and provider.tokens <= shared - provider.start:
+                # Mamba state and sliding windows are readable only where a chunk ended.
+                provider.usable = min(provider.usable, shared - provider.start)
+                if not provider.start < provider.ticket.checkpoint < shared:
+                    provider.ticket.checkpoint = shared
+            return self._hold_for(provider.request, shared)
+        return None
+
+    def _hold_for(self, provider: Request, shared: int) -> Hold:
+        queues, plain = self._queues, self._cache.is_plain
+
+        def applies() -> bool:
+            step = queues.step
+            claims = step.unfinished if plain else (*step.unfinished, *step.finished)
+            return any(claim.request is provider and claim.start < shared for claim in claims)
+
+        return Hold((provider, shared), Reason.SHARED_PREFIX, applies)
+
+    def _pass_over(self, request: Request, hold: Hold) -> None:
+        if request in self._backlog:
+            self._backlog.shelve(request, hold)
+        else:
+            del self._elsewhere[request]
+            self._step.passed_over[request] = hold.reason
+
+    def _reserve_blocks(self, request: Request) -> bool:
+        needed = self._cache.blocks_needed(request)
+        # With nothing running no room will free up, so vLLM's own check has the last word.
+        if needed > self._room - self._blocks_taken and (self._scheduler.running or self._admitted):
+            return False
+        self._blocks_taken += needed
+        return True
+
+    def _accept(self, claim: Claim) -> None:
+        request = claim.request
+        self._admitted += 1
+        if request in self._backlog:
+            self._backlog.take(request)
+        else:
+            del self._elsewhere[request]
+        self._step.add(claim)
+        self._queues.note_adapter(request)
+
+    @cached_property
+    def _elsewhere(self) -> dict[Request, None]:
+        return dict.fromkeys(self._queues.ready_elsewhere())
+
+    @cached_property
+    def _room(self) -> int:
+        return self._cache.room(claim.request for claim in self._step.holders)
+
+    @cached_property
+    def _seats(self) -> int:
+        scheduler = self._scheduler
+        limit = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
+        return int(limit - len(scheduler.running) - scheduler.num_waiting_for_streaming_input)

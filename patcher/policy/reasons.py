@@ -1,0 +1,18 @@
+"""Why a prompt got no tokens in a step."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    BUDGET = "token_budget"
+    SLOTS = "slots"
+    LONG_SLOTS = "long_slots"
+    SEQUENCES = "sequence_count"
+    KV_ROOM = "kv_room"
+    ALIGNMENT = "block_alignment"
+    SHARED_PREFIX = "shared_prefix"
+    LORA = "lora_limit"
+    # Waiting for a grammar, remote KV, streamed input or output still in flight.
+    NOT_READY = "not_ready"
+    # vLLM did not use the grant: encoder cache, a connector, a preemption, a throttled step.
+    DECLINED = "declined"

@@ -1,0 +1,92 @@
+"""Validates the policy's knobs inside vLLM, and lets a profile's values yield to the model.
+
+`knobs` is an EngineArgs or a SchedulerConfig: they name the knobs alike.
+"""
+
+from logging import Logger
+from typing import Any
+
+from .support import obstacle
+
+# With the values that mean "off".
+_POLICY_SWITCHES = {"max_num_partial_prefills": 1, "max_long_partial_prefills": 1}
+_THRESHOLD = "long_prefill_token_threshold"
+
+
+def policy_name(knobs: Any) -> str:
+    return "slots" if knobs.max_num_partial_prefills > 1 else "stock"
+
+
+def yield_to_model(engine_args: Any, model_config: Any, logger: Logger) -> None:
+    model_length = model_config.max_model_len
+    if not engine_args.enable_chunked_prefill:
+        why = "chunked prefill is off, so prompts cannot be split"
+        _fall_back(engine_args, why, logger)
+        _yield(engine_args, _THRESHOLD, 0, why, logger)
+        if engine_args.max_num_batched_tokens < model_length:
+            _yield(engine_args, "max_num_batched_tokens", model_length, why, logger)
+    if engine_args.long_prefill_token_threshold > model_length:
+        _yield(engine_args, _THRESHOLD, model_length, "that is the model length", logger)
+    if _from_profile(engine_args, "max_num_batched_tokens") and model_config.is_multimodal_model:
+        whole_items = engine_args.disable_chunked_mm_input or model_config.is_encoder_decoder
+        if whole_items or model_config.is_mm_prefix_lm:
+            tokens, modality = engine_args._get_min_mm_batched_tokens(model_config) or (0, "")
+            if engine_args.max_num_batched_tokens < tokens:
+                why = f"one {modality} input must fit in a step"
+                _yield(engine_args, "max_num_batched_tokens", tokens, why, logger)
+
+
+def settle(config: Any, model_length: int) -> None:
+    """Runs whenever a SchedulerConfig is built, so running twice must change nothing."""
+    slots, long_slots = config.max_num_partial_prefills, config.max_long_partial_prefills
+    if long_slots > slots:
+        raise ValueError(
+            f"--max-long-partial-prefills ({long_slots}) cannot exceed "
+            f"--max-num-partial-prefills ({slots})."
+        )
+    if policy_name(config) == "stock":
+        return
+    if not config.enable_chunked_prefill:
+        raise ValueError(_refusal(config, "chunked prefill is off"))
+    threshold = config.long_prefill_token_threshold or config.long_prompt_tokens
+    if not 0 <= threshold <= model_length:
+        raise ValueError(
+            f"--long-prefill-token-threshold ({threshold}) must be between 0 and the model "
+            f"length ({model_length})."
+        )
+    config.long_prompt_tokens, config.long_prefill_token_threshold = threshold, 0
+
+
+def check_supported(vllm_config: Any, logger: Logger) -> None:
+    config = vllm_config.scheduler_config
+    if policy_name(config) != "stock" and (why := obstacle(vllm_config)):
+        _fall_back(config, why, logger)
+        if not _from_profile(config, _THRESHOLD):
+            config.long_prefill_token_threshold = config.long_prompt_tokens
+        config.long_prompt_tokens = 0
+
+
+def _fall_back(knobs: Any, why: str, logger: Logger) -> None:
+    """Turns off a policy that a profile chose, and refuses one that the user chose."""
+    turned_on = [name for name, off in _POLICY_SWITCHES.items() if getattr(knobs, name) != off]
+    if not all(_from_profile(knobs, name) for name in turned_on):
+        raise ValueError(_refusal(knobs, why))
+    for name in turned_on:
+        _yield(knobs, name, _POLICY_SWITCHES[name], why, logger)
+
+
+def _refusal(knobs: Any, why: str) -> str:
+    return (
+        f"vllm-prefill: the {policy_name(knobs)} policy cannot run here: {why}. "
+        "Leave --max-num-partial-prefills and --max-long-partial-prefills unset."
+    )
+
+
+def _yield(knobs: Any, name: str, value: object, why: str, logger: Logger) -> None:
+    if _from_profile(knobs, name) and (old := getattr(knobs, name)) != value:
+        logger.warning("vllm-prefill: the profile's %s=%s becomes %s: %s.", name, old, value, why)
+        setattr(knobs, name, value)
+
+
+def _from_profile(knobs: Any, name: str) -> bool:
+    return name in knobs.prefill_profile_knobs.split(",")

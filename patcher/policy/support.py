@@ -1,0 +1,35 @@
+"""The set-ups in which a policy cannot be made right."""
+
+from typing import Any
+
+_PACKAGE = "vllm.v1.core.sched"
+# Reviewed, and known not to assume stock's chunks. PrefixLM runs with chunking off.
+SAFE_SCHEDULERS = frozenset(
+    {
+        f"{_PACKAGE}.scheduler.Scheduler",
+        f"{_PACKAGE}.async_scheduler.AsyncScheduler",
+        f"{_PACKAGE}.prefix_lm_scheduler.PrefixLMScheduler",
+        f"{_PACKAGE}.prefix_lm_scheduler.PrefixLMAsyncScheduler",
+    }
+)
+
+
+def obstacle(vllm_config: Any) -> str | None:
+    """Why no policy can run under this configuration, or None if one can."""
+    config, model = vllm_config.scheduler_config, vllm_config.model_config
+    if model.is_diffusion:
+        return "diffusion models schedule whole canvases of tokens"
+    if (chosen := config.scheduler_cls) is not None:
+        name = chosen if isinstance(chosen, str) else f"{chosen.__module__}.{chosen.__qualname__}"
+        if name not in SAFE_SCHEDULERS:
+            return f"the scheduler class {name} may assume stock's chunks"
+    if getattr(config, "cache_aware_admission_window", 0):
+        return "--cache-aware-admission-window also decides who is admitted next"
+    if getattr(vllm_config.cache_config, "swa_bounded_replay", False) and any(
+        architecture.startswith("DeepseekV41") for architecture in model.architectures
+    ):
+        return (
+            "DeepSeek-V4.1's bounded replay assumes that a cut chunk fills its step "
+            "(--no-swa-bounded-replay lifts this)"
+        )
+    return None

@@ -1,0 +1,1 @@
+"""Rewrites an installed vLLM. Only `patterns` and `source` import libcst."""

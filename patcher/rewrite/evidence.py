@@ -1,0 +1,56 @@
+"""Looks for each rule's code in a patched file, with the standard library's parser."""
+
+import ast
+from collections.abc import Iterable
+from textwrap import dedent
+
+from patcher.rewrite.edits import Action, Edit, Rule
+
+
+def rules_without_evidence(
+    source: bytes, rules: Iterable[Rule], made: dict[str, list[int]]
+) -> list[str]:
+    """Names of the rules with an edit that is missing from the code itself."""
+    try:
+        module = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return [rule.name for rule in rules]
+    scopes: dict[str, str] = {}
+
+    def is_present(edit: Edit) -> bool:
+        if edit.scope not in scopes:
+            scopes[edit.scope] = _flat(_statements(module, edit.scope))
+        return all(fragment in scopes[edit.scope] for fragment in _fragments(edit))
+
+    return [
+        rule.name
+        for rule in rules
+        if not all(
+            is_present(edit)
+            for index, edit in enumerate(rule.edits)
+            # The record is believed only about edits that depend on the release.
+            if index in made.get(rule.name, ()) or not (rule.upstream or edit.when or edit.unless)
+        )
+    ]
+
+
+def _statements(module: ast.Module, scope: str) -> list[ast.stmt]:
+    body = module.body
+    for name in filter(None, scope.split(".")):
+        body = next((s.body for s in body if isinstance(s, _DEFINITION) and s.name == name), [])
+    return [statement for statement in body if not isinstance(statement, _DEFINITION)]
+
+
+_DEFINITION = (ast.ClassDef, ast.FunctionDef)
+
+
+def _fragments(edit: Edit) -> list[str]:
+    statements = ast.parse(dedent(edit.code).strip()).body
+    if edit.action in (Action.ADD_ARGUMENTS, Action.ADD_ELEMENTS):
+        items = ast.walk(statements[0])
+        return [ast.unparse(item) for item in items if isinstance(item, ast.keyword | ast.Constant)]
+    return [_flat([statement]) for statement in statements]
+
+
+def _flat(statements: list[ast.stmt]) -> str:
+    return " ".join(" ".join(ast.unparse(statement) for statement in statements).split())

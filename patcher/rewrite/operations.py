@@ -1,0 +1,153 @@
+"""Patch, check, diff and revert."""
+
+import difflib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from patcher import __version__
+from patcher.rewrite.errors import TreeConflict, UnsupportedSource
+from patcher.rewrite.install import Install
+from patcher.rewrite.payload import POLICY_FOLDER, fingerprint, policy_files
+from patcher.rewrite.record import (
+    ORIGINALS_FOLDER,
+    RECORD_FILE,
+    STATE_FOLDER,
+    FileRecord,
+    Record,
+    digest,
+    read_original,
+)
+from patcher.rewrite.rules import RULES_BY_FILE
+from patcher.rewrite.status import State, Status, inspect, read_file
+from patcher.rewrite.transaction import STAGING_FOLDER, commit, locked
+
+# Content by path inside the package; None for a file that does not exist.
+Files = dict[str, bytes | None]
+
+
+def check(install: Install) -> Status:
+    with locked(install.package, exclusive=False):
+        return inspect(install)
+
+
+def patch(install: Install) -> tuple[Status, list[str]]:
+    """Patches, repairs or upgrades the tree. Returns its status and the files written."""
+    package = install.package
+    with locked(package, exclusive=True):
+        status = _inspect_unedited(install)
+        if status.patched:
+            _tidy(package, status.record)
+            return status, []
+        stock = _stock_files(package, status)
+        patched, edits_made = _patched_files(stock)
+        record = _record(package, status, stock, patched, edits_made)
+        originals: Files = {
+            f"{ORIGINALS_FOLDER}/{digest(content)}": content
+            for name in record.files
+            if (content := stock.get(name)) is not None
+        }
+        changes = {name: patched[name] for name in record.files}
+        # The record goes in before any file that it describes.
+        commit(package, originals | {RECORD_FILE: record.to_bytes()} | changes)
+        _tidy(package, record)
+        return inspect(install), list(changes)
+
+
+def revert(install: Install) -> tuple[Status, list[str]]:
+    """Restores stock vLLM byte for byte. Returns its status and the files restored or deleted."""
+    package = install.package
+    with locked(package, exclusive=True):
+        status = _inspect_unedited(install)
+        changes: Files = {}
+        if status.record is not None:
+            stock = _stock_files(package, status)
+            # Importers first, so that vLLM still starts if this is cut short.
+            names = reversed(status.record.files)
+            changes = {name: stock[name] for name in names if name in status.ours}
+            commit(package, changes | {RECORD_FILE: None})
+        _tidy(package, None)
+        return inspect(install), list(changes)
+
+
+def diff(install: Install) -> tuple[Status, str]:
+    """The whole patch as a unified diff against stock, whether or not it is applied."""
+    with locked(install.package, exclusive=False):
+        status = _inspect_unedited(install)
+        stock = _stock_files(install.package, status)
+    patched, _ = _patched_files(stock)
+    lines = (line for name in patched for line in _diff(name, stock.get(name), patched[name]))
+    return status, "".join(lines)
+
+
+def _inspect_unedited(install: Install) -> Status:
+    status = inspect(install)
+    if status.state is State.EDITED:
+        raise TreeConflict(
+            "; ".join(status.problems) + ". Nothing was written. Undo the edits, or reinstall "
+            f"vLLM and delete {install.package / POLICY_FOLDER}; then run this again."
+        )
+    return status
+
+
+def _stock_files(package: Path, status: Status) -> Files:
+    stock = {name: read_file(package, name) for name in RULES_BY_FILE}
+    for name, entry in (status.record.files if status.record else {}).items():
+        if name in status.ours:
+            stock[name] = read_original(package, name, entry.original) if entry.original else None
+    return stock
+
+
+def _patched_files(stock: Files) -> tuple[Files, dict[str, list[int]]]:
+    """In an order that is safe to write in: no file comes before one it depends on."""
+    from patcher.rewrite.source import rewrite_source  # libcst takes longer than a whole --check
+
+    patched: Files = dict(policy_files())
+    edits_made: dict[str, list[int]] = {}
+    for name, rules in RULES_BY_FILE.items():
+        source = stock[name]
+        if source is None:
+            raise UnsupportedSource(
+                f"rule {rules[0].name} needs vllm/{name}, which is missing. Nothing was written."
+            )
+        patched[name], made = rewrite_source(source, rules)
+        edits_made |= made
+    # What only an older version of this tool touched goes back to stock.
+    return patched | {name: stock[name] for name in stock if name not in patched}, edits_made
+
+
+def _record(
+    package: Path, status: Status, stock: Files, patched: Files, edits_made: dict[str, list[int]]
+) -> Record:
+    def digest_of(content: bytes | None) -> str | None:
+        return None if content is None else digest(content)
+
+    files = {
+        name: FileRecord(
+            original=digest_of(stock.get(name)),
+            patched=digest_of(content),
+            earlier=digest_of(read_file(package, name)) if name in status.ours else None,
+        )
+        for name, content in patched.items()
+        if content != stock.get(name) or name in status.ours
+    }
+    return Record(__version__, fingerprint(), files, edits_made)
+
+
+def _tidy(package: Path, record: Record | None) -> None:
+    """Removes what no longer serves. Failing to is harmless, and the next run tries again."""
+    shutil.rmtree(package / STAGING_FOLDER, ignore_errors=True)
+    if record is not None:
+        return
+    shutil.rmtree(package / STATE_FOLDER, ignore_errors=True)
+    policy = package / POLICY_FOLDER
+    if policy.is_dir() and all(path.name == "__pycache__" for path in policy.iterdir()):
+        shutil.rmtree(policy, ignore_errors=True)
+
+
+def _diff(name: str, before: bytes | None, after: bytes | None) -> Iterator[str]:
+    def lines(content: bytes | None) -> list[str]:
+        return (content or b"").decode(errors="replace").splitlines(keepends=True)
+
+    old_name = "/dev/null" if before is None else f"a/vllm/{name}"
+    return difflib.unified_diff(lines(before), lines(after), old_name, f"b/vllm/{name}")
