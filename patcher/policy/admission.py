@@ -109,14 +109,13 @@ class Admission:
         step, plain = self._step, self._cache.is_plain
         cached = ticket_of(request).cached
         for provider in step.unfinished if plain else (*step.unfinished, *step.finished):
-            shared = self._cache.shared_prefix(request, provider.request, max(cached, provider.start))
+            shared = self._cache.shared_prefix(
+                request, provider.request, max(cached, provider.start)
+            )
             if not shared:
                 continue
-            if not plain and provider.tokens <= shared - provider.start:
-                # Mamba state and sliding windows are readable only where a chunk ended.
-                provider.usable = min(provider.usable, shared - provider.start)
-                if not provider.start < provider.ticket.checkpoint < shared:
-                    provider.ticket.checkpoint = shared
+            if not plain:
+                self._cutter.keep_checkpoint(provider, shared)
             return self._hold_for(provider.request, shared)
         return None
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .claims import drafter_lookahead
 from .ticket import Request, Scheduler, ticket_of
 
 _ONLY_GROUP = [0]
@@ -22,7 +23,7 @@ class CacheView:
             len(groups) == 1
             and type(groups[0]).__name__ == "FullAttentionManager"
             and groups[0].block_size == self._hash_size
-            and not scheduler.use_eagle
+            and not drafter_lookahead(scheduler)
         )
         # Hashes of the blocks that this step's finishing prompts will cache.
         self._expected: set[Any] = set()

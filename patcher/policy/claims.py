@@ -44,6 +44,13 @@ class Claim:
         return min(end - self.start, self.usable)
 
 
+def drafter_lookahead(scheduler: Scheduler) -> int:
+    """How many tokens a speculative drafter reads past the end of a chunk."""
+    if hasattr(scheduler, "num_prefill_lookahead"):
+        return int(scheduler.num_prefill_lookahead)
+    return int(scheduler.use_eagle)
+
+
 class Cutter:
     """Builds claims that respect vLLM's own limits on where a prompt is cut."""
 
@@ -55,8 +62,7 @@ class Cutter:
         # vLLM itself steps through a block that is wider than the budget.
         self._block = block if self._aligned and block <= self._budget else 1
         self._whole_images: bool = scheduler.scheduler_config.disable_chunked_mm_input
-        # How far a drafter reads past the end of a chunk.
-        self._lookahead = int(getattr(scheduler, "num_prefill_lookahead", scheduler.use_eagle))
+        self._lookahead = drafter_lookahead(scheduler)
 
     def claim(self, request: Request, start: int, running: bool) -> Claim:
         ticket = ticket_of(request)
@@ -72,12 +78,21 @@ class Cutter:
         if self._aligned:
             hit = start - request.num_computed_tokens
             usable = self._scheduler._mamba_block_aligned_split(request, left, hit) or left
-        if start < ticket.checkpoint:
-            usable = min(usable, ticket.checkpoint - start)
-        spans = self.spans(request) if self._whole_images or self._lookahead > 1 else ()
+            if start < ticket.checkpoint:
+                usable = min(usable, ticket.checkpoint - start)
+        spans = self._spans(request) if self._whole_images or self._lookahead > 1 else ()
         return Claim(request, ticket, running, start, left, usable, self._block, spans)
 
-    def spans(self, request: Request) -> tuple[tuple[int, int], ...]:
+    def keep_checkpoint(self, claim: Claim, position: int) -> None:
+        """Makes the prefix up to `position` readable by others once it is computed."""
+        if claim.start + claim.tokens > position:
+            return
+        if not claim.start < claim.ticket.checkpoint < position:
+            claim.ticket.checkpoint = position
+        if self._aligned:  # Mamba state exists only where a chunk ended
+            claim.usable = min(claim.usable, position - claim.start)
+
+    def _spans(self, request: Request) -> tuple[tuple[int, int], ...]:
         """The stretches of a prompt that must go through in one step, in order."""
         spans = []
         if self._whole_images:
@@ -86,5 +101,7 @@ class Cutter:
         if self._lookahead > 1:
             spans.append((request.num_tokens - self._lookahead, request.num_tokens))
         next_starts = [low for low, _ in spans[1:]] + [request.num_tokens]
-        trimmed = ((low, min(high, cut)) for (low, high), cut in zip(spans, next_starts, strict=False))
+        trimmed = (
+            (low, min(high, cut)) for (low, high), cut in zip(spans, next_starts, strict=False)
+        )
         return tuple((low, high) for low, high in trimmed if high - low <= self._budget)

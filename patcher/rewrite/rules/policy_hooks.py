@@ -30,6 +30,22 @@ if not defer_prefills:
 # By here vLLM has made all of its own cuts to the chunk, and has allocated nothing.
 BEFORE_ALLOCATION = "limit_lookahead_tokens = ..."
 
+# What the policy reads from the scheduler.
+SCHEDULER_ATTRIBUTES = (
+    "block_size",
+    "current_step",
+    "finished_recving_kv_req_ids",
+    "kv_cache_manager",
+    "lora_config",
+    "max_num_running_reqs",
+    "max_num_scheduled_tokens",
+    "need_mamba_block_aligned_split",
+    "num_sampled_tokens_per_step",
+    "num_spec_tokens",
+    "num_waiting_for_streaming_input",
+    "running",
+)
+
 PASS_OVER = """
 if (
     self.prefill_policy is not None
@@ -101,5 +117,6 @@ RULE = Rule(
         Contains("Scheduler._preempt_request", "self.waiting.prepend_request(request)"),
         Contains("Scheduler._is_blocked_waiting_status", "status"),
         Contains("Scheduler._request_remaining_blocks", "request"),
+        *(Contains("Scheduler.__init__", f"self.{name}") for name in SCHEDULER_ATTRIBUTES),
     ),
 )

@@ -1,0 +1,89 @@
+"""vLLM's real scheduler and KV cache, stepped by hand. Call `activate` before importing this."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models import registry
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import core as engine_core
+from vllm.v1.request import Request
+
+from patcher.engine.executor import SAMPLED_TOKEN, NoModelExecutor, model_output
+from patcher.engine.shape import ModelShape, model_folder
+
+# Freezing suits a server's one engine. Here it would be slow, and keep every engine alive.
+engine_core.freeze_gc_heap = lambda: None
+# vLLM inspects a model class in a child process to keep CUDA out of its own. That takes 15 s.
+registry._run_in_subprocess = lambda function: function()
+
+
+@dataclass(slots=True)
+class Batch:
+    """A scheduled step. `context` and `samples` follow the order of `tokens`."""
+
+    output: Any
+    tokens: dict[str, int]
+    context: list[int]
+    samples: list[bool]
+
+
+def build_config(shape: ModelShape, **engine_args: Any) -> Any:
+    defaults = {
+        "model": str(model_folder()),
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "distributed_executor_backend": NoModelExecutor,
+        "max_model_len": shape.max_model_len,
+        "block_size": shape.block_size,
+        "num_gpu_blocks_override": shape.kv_blocks,
+    }
+    config = EngineArgs(**defaults | engine_args).create_engine_config()
+    if shape.hybrid:
+        # vLLM would set these from a real hybrid model's config.json.
+        config.cache_config.mamba_block_size = shape.block_size
+        if hasattr(config.cache_config, "mamba_cache_mode"):
+            config.cache_config.mamba_cache_mode = "align"
+    return config
+
+
+class Engine:
+    def __init__(self, shape: ModelShape, config: Any, collect_stats: bool = False) -> None:
+        executor = type("Executor", (NoModelExecutor,), {"shape": shape})
+        self._core = engine_core.EngineCore(config, executor, collect_stats)
+        self.scheduler = self._core.scheduler
+        # Above 1 under async scheduling and pipeline parallelism.
+        self.max_in_flight: int = config.max_concurrent_batches
+        self.in_flight: deque[Batch] = deque()
+        self._pools = config.model_config.runner_type == "pooling"
+
+    def add(self, request_id: str, prompt: list[int], max_tokens: int, **fields: Any) -> Any:
+        if "sampling_params" not in fields:
+            fields["sampling_params"] = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        fields.setdefault("pooling_params", None)
+        request = Request(
+            request_id, prompt, block_hasher=self._core.request_block_hasher, **fields
+        )
+        self.scheduler.add_request(request)
+        return request
+
+    def schedule(self, throttle_prefills: bool = False) -> Batch:
+        output = self.scheduler.schedule(throttle_prefills)
+        tokens = output.num_scheduled_tokens
+        requests = [self.scheduler.requests[request_id] for request_id in tokens]
+        context = [r.num_computed_tokens - tokens[r.request_id] for r in requests]
+        batch = Batch(output, tokens, context, [not r.is_prefill_chunk for r in requests])
+        self.in_flight.append(batch)
+        return batch
+
+    def finish_oldest(self, **output_fields: Any) -> list[Any]:
+        """Completes the oldest step in flight, and returns vLLM's output for each request."""
+        batch = self.in_flight.popleft()
+        if self._pools:
+            output_fields["pooler_output"] = [torch.ones(1) if s else None for s in batch.samples]
+        sampled = [[SAMPLED_TOKEN] if s and not self._pools else [] for s in batch.samples]
+        result = model_output(list(batch.tokens), sampled, **output_fields)
+        by_client = self.scheduler.update_from_output(batch.output, result)
+        return [output for outputs in by_client.values() for output in outputs.outputs]

@@ -1,0 +1,26 @@
+"""A process can import only one vLLM, so the tests that import it run once per release."""
+
+from pathlib import Path
+
+from patcher.engine.activate import activate
+from patcher.engine.trees import patched_tree
+from patcher.engine.wheels import stock_tree
+
+ON_VLLM = Path(__file__).parent / "policy" / "on_vllm"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--vllm", metavar="VERSION", help="run tests/policy/on_vllm on this release")
+    parser.addoption("--vllm-tree", type=Path, help="a patched tree of it (default: a cached one)")
+    parser.addoption(
+        "--examples", type=int, help="random examples per property, in place of seeded"
+    )
+
+
+def pytest_configure(config):
+    if version := config.getoption("--vllm"):
+        activate(config.getoption("--vllm-tree") or patched_tree(stock_tree(version)), "INFO")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path == ON_VLLM and not config.getoption("--vllm")) or None

@@ -1,0 +1,87 @@
+"""Drives vLLM's real scheduler the way its engine loop does."""
+
+from collections import Counter
+from dataclasses import replace
+
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.request import RequestStatus
+
+from patcher.engine.core import Engine, build_config
+from patcher.engine.shape import ModelShape
+
+DENSE = ModelShape(max_model_len=131_072, kv_tokens=200_000)
+HYBRID = replace(DENSE, hybrid=True, block_size=1072)
+
+
+def slots(p, long=None, threshold=0):
+    return {
+        "max_num_partial_prefills": p,
+        "max_long_partial_prefills": long or p,
+        "long_prefill_token_threshold": threshold,
+    }
+
+
+def image(name, offset, length):
+    position = PlaceholderRange(offset=offset, length=length)
+    return MultiModalFeatureSpec(data=None, modality="image", identifier=name, mm_position=position)
+
+
+class Server(Engine):
+    def __init__(self, shape=DENSE, budget=4096, seqs=48, adjust=None, stats=False, **arguments):
+        arguments.setdefault("async_scheduling", False)
+        config = build_config(shape, max_num_batched_tokens=budget, max_num_seqs=seqs, **arguments)
+        if adjust:
+            adjust(config)
+        super().__init__(shape, config, stats)
+        self.shape, self.budget = shape, budget
+        self.requests = {}
+        self.generated = Counter()
+        self.finished = []
+
+    def submit(self, name, length, output=1, prefix=(), **fields):
+        """Adds a prompt that shares `prefix`, and nothing after it, with any other."""
+        prompt = [*prefix, *[1000 + len(self.requests)] * (length - len(prefix))]
+        fields.setdefault("arrival_time", float(len(self.requests)))
+        self.requests[name] = self.add(name, prompt, output, **fields)
+        return self.requests[name]
+
+    def abort(self, name):
+        self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
+    def give_encoder(self, tokens):
+        """What a multimodal model's processor would set up."""
+        self.scheduler.max_num_encoder_input_tokens = tokens
+        self.scheduler.encoder_cache_manager = EncoderCacheManager(cache_size=tokens)
+
+    def step(self, throttle=False, **output_fields):
+        tokens = self.schedule(throttle).tokens
+        self.catch_up(**output_fields)
+        return tokens
+
+    def catch_up(self, **output_fields):
+        if len(self.in_flight) >= self.max_in_flight or not self.in_flight[-1].tokens:
+            for output in self.finish_oldest(**output_fields):
+                self.generated[output.request_id] += len(output.new_token_ids)
+                if output.finish_reason is not None:
+                    self.finished.append(output.request_id)
+
+    def run(self, limit=2000):
+        """Steps until every request is done, and returns the steps."""
+        steps = []
+        while self.scheduler.has_unfinished_requests():
+            assert len(steps) < limit, f"stalled at {steps[-3:]}"
+            steps.append(self.step())
+        return steps
+
+    def reasons(self):
+        return self.scheduler.prefill_policy.explain()
+
+    def partial(self):
+        return [r.request_id for r in self.scheduler.running if r.is_prefill_chunk]
+
+    def preemptions(self):
+        return sum(request.num_preemptions for request in self.requests.values())
+
+    def free_blocks(self):
+        return self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()

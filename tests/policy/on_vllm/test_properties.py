@@ -1,0 +1,87 @@
+"""Random traffic on the real scheduler. Seeded and quick; `--examples N` searches further."""
+
+import dataclasses
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from vllm._prefill import admission, cache, claims, driver, slots, step
+
+from .referee import SlotsReferee
+from .scenarios import scenarios
+
+
+@pytest.fixture
+def for_all(pytestconfig):
+    examples = pytestconfig.getoption("--examples")
+
+    def check(test, seeded_examples=150, shrink=True):
+        configure = settings(
+            max_examples=examples or seeded_examples,
+            derandomize=not examples,
+            database=None,
+            deadline=None,
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+            phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
+        )
+        configure(given(scenarios())(test))()
+
+    return check
+
+
+def slots_keep_every_rule(scenario):
+    server = scenario.server(**scenario.slot_knobs())
+    referee = SlotsReferee(scenario, server)
+    scenario.play(server, referee)
+    referee.check_the_end()
+
+
+def test_slots_keep_every_rule(for_all):
+    for_all(slots_keep_every_rule)
+
+
+def test_with_the_flags_unset_every_step_is_stocks(for_all, stock):
+    def steps(scenario, **arguments):
+        server = scenario.server(long_prefill_token_threshold=scenario.threshold, **arguments)
+        taken = []
+        scenario.play(server, lambda throttled: taken.append(server.schedule(throttled).tokens))
+        return [list(tokens.items()) for tokens in taken]
+
+    def both_agree(scenario):
+        assert steps(scenario) == steps(scenario, **stock(scenario.overlapped))
+
+    for_all(both_agree, seeded_examples=60)
+
+
+def one_more_slot(build):
+    return lambda self, scheduler, planner: build(
+        self, scheduler, dataclasses.replace(planner, slots=planner.slots + 1)
+    )
+
+
+def newest_first(rank):
+    return lambda self, request, ticket: (-rank(self, request, ticket)[-1],)
+
+
+def first_takes_all(_):
+    return lambda self, step, admission, sharing: step.top_up(sharing)
+
+
+BREAKS = {
+    "rule 1": (driver, "prefill_budget", lambda _: lambda scheduler, budget: budget),
+    "rule 2": (driver.PrefillPolicy, "__init__", one_more_slot),
+    "rule 3": (slots.Slots, "rank", newest_first),
+    "rule 4": (slots.Slots, "_share_evenly", first_takes_all),
+    "rule 5|empty": (claims.Claim, "round_down", lambda _: lambda self, n: min(n, self.usable)),
+    "rule 5: a slot": (step, "next", lambda _: lambda turns: 1),
+    "rule 6: computed twice": (admission.Admission, "_prefix_hold", lambda _: lambda *_: None),
+    "rule 6: admitted": (cache.CacheView, "room", lambda _: lambda self, prefilling: 10**9),
+}
+
+
+@pytest.mark.parametrize("complaint", BREAKS)
+def test_a_deliberate_break_is_caught(complaint, for_all, monkeypatch):
+    owner, name, sabotage = BREAKS[complaint]
+    monkeypatch.setattr(owner, name, sabotage(getattr(owner, name, None)), raising=False)
+    with pytest.raises(AssertionError, match=complaint):
+        for_all(slots_keep_every_rule, seeded_examples=600, shrink=False)

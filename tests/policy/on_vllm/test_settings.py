@@ -1,0 +1,134 @@
+"""The flags, the start-up log, and how a profile yields to the model."""
+
+import copy
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+from vllm import envs
+from vllm.engine import arg_utils
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from patcher.engine.core import build_config
+
+from .harness import DENSE, Server, slots
+
+PROFILE = {
+    **slots(2, 2, 24576),
+    "prefill_profile_knobs": "max_num_batched_tokens,max_num_partial_prefills,"
+    "max_long_partial_prefills,long_prefill_token_threshold",
+}
+
+
+class Unreviewed(Scheduler):
+    pass
+
+
+def test_the_command_line_takes_and_describes_the_flags(monkeypatch):
+    monkeypatch.setattr(arg_utils, "NEEDS_HELP", True)
+    arg_utils._compute_kwargs.cache_clear()
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    line = "--max-num-partial-prefills 3 --max_long_partial_prefills=2"
+    arguments = EngineArgs.from_cli_args(parser.parse_args(line.split()))
+    assert (arguments.max_num_partial_prefills, arguments.max_long_partial_prefills) == (3, 2)
+    helps = {action.dest: action.help for action in parser._actions}
+    assert "share the rest of the token budget" in helps["max_num_partial_prefills"]
+    assert "let short prompts pass" in helps["max_long_partial_prefills"]
+    assert "4%% of the model length" in helps["long_prefill_token_threshold"]
+
+
+def test_the_log_states_the_values_in_force(log):
+    Server(**slots(2, 2, 24576))
+    assert (
+        "policy=slots max_num_batched_tokens=4096 max_num_seqs=48 max_num_partial_prefills=2 "
+        "max_long_partial_prefills=2 long_prefill_token_threshold=24576"
+    ) in log.text
+    assert "never caps a chunk; it does nothing here" in log.text
+
+
+def test_the_flags_default_to_stock(log):
+    assert Server().scheduler.prefill_policy is None
+    assert "policy=stock" in log.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (slots(2, 3), "cannot exceed"),
+        (slots(2, 2, 200_000), "model length"),
+        ({**slots(2), "enable_chunked_prefill": False}, "chunked prefill is off"),
+        ({**slots(2), "scheduler_cls": Unreviewed}, "Unreviewed may assume stock's chunks"),
+    ],
+)
+def test_an_explicit_setting_that_cannot_work_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        build_config(DENSE, **arguments)
+
+
+def test_a_profile_threshold_is_clamped_to_the_model_length(log):
+    server = Server(replace(DENSE, max_model_len=8192), **PROFILE)
+    assert server.scheduler.prefill_policy.planner.long_threshold == 8192
+    assert "long_prefill_token_threshold=24576 becomes 8192" in log.text
+
+
+def test_a_profile_yields_to_a_model_that_cannot_be_chunked(log):
+    server = Server(replace(DENSE, max_model_len=8192), **PROFILE, enable_chunked_prefill=False)
+    server.submit("a", 8000)
+    assert server.step() == {"a": 8000}
+    assert "max_num_batched_tokens=4096 becomes 8192" in log.text
+    assert "max_num_partial_prefills=2 becomes 1" in log.text
+
+
+def test_a_profile_budget_rises_to_an_image_that_cannot_be_split():
+    from vllm._prefill.settings import yield_to_model
+
+    arguments = EngineArgs(
+        max_num_batched_tokens=4096,
+        enable_chunked_prefill=True,
+        disable_chunked_mm_input=True,
+        **PROFILE,
+    )
+    model = mock.Mock(max_model_len=32768, is_multimodal_model=True)
+    with mock.patch.object(EngineArgs, "_get_min_mm_batched_tokens", return_value=(9000, "image")):
+        yield_to_model(arguments, model, mock.Mock())
+    assert arguments.max_num_batched_tokens == 9000
+
+
+def test_a_profile_falls_back_to_stock_under_an_unreviewed_scheduler(log):
+    server = Server(**PROFILE, scheduler_cls=Unreviewed)
+    assert server.scheduler.prefill_policy is None
+    assert server.scheduler.scheduler_config.long_prefill_token_threshold == 0
+    assert "may assume stock's chunks" in log.text
+
+
+def test_the_cache_aware_window_and_deepseek_replay_are_refused(release):
+    if release < (0, 35):
+        pytest.skip("this release does not have both")
+    with pytest.raises(ValueError, match="cache-aware-admission-window"):
+        build_config(DENSE, **slots(2), cache_aware_admission_window=8)
+
+    def as_deepseek(config):
+        config.model_config.model_arch_config.architectures = ["DeepseekV41ForCausalLM"]
+
+    with pytest.raises(ValueError, match="bounded replay"):
+        Server(**slots(2), adjust=as_deepseek)
+
+
+def test_validating_a_config_again_keeps_the_threshold():
+    config = copy.copy(build_config(DENSE, **slots(2, 1, 777)).scheduler_config)
+    config.__post_init__(DENSE.max_model_len, False)
+    assert (config.long_prompt_tokens, config.long_prefill_token_threshold) == (777, 0)
+
+
+def test_the_knobs_do_not_change_the_compile_cache_key():
+    def key(**arguments):
+        config = build_config(DENSE, max_num_batched_tokens=4096, **arguments).scheduler_config
+        return getattr(config, "compile_factors", None) or config.compute_hash
+
+    assert key()() == key(**PROFILE)()
+
+
+def test_the_api_key_stays_out_of_the_compile_cache():
+    assert "VLLM_API_KEY" not in envs.compile_factors()
