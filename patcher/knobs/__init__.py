@@ -1,0 +1,1 @@
+"""The scheduling knobs: their table, their profiles, and which value wins."""

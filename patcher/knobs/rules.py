@@ -1,0 +1,82 @@
+"""Rules between knobs. A profile's value yields to the user's; two of a kind conflict."""
+
+from patcher.errors import UserError
+from patcher.knobs.settings import Setting, Settings
+from patcher.knobs.table import (
+    BUDGET,
+    LONG_SLOTS,
+    LONG_THRESHOLD,
+    POLICY,
+    SEQUENCES,
+    SLOTS,
+    TARGET_ITL,
+)
+
+
+def reconcile(settings: Settings) -> None:
+    _choose_one_policy(settings)
+    _complete_adaptive(settings)
+    _fit_long_slots(settings)
+    _fit_sequences(settings)
+
+
+def _choose_one_policy(settings: Settings) -> None:
+    for_slots = [s for knob in (SLOTS, LONG_SLOTS, LONG_THRESHOLD) if (s := settings.get(knob))]
+    for_adaptive = [target] if (target := settings.get(TARGET_ITL)) else []
+    if policy := settings.get(POLICY):
+        (for_adaptive if policy.value == "adaptive" else for_slots).append(policy)
+    if not (for_slots and for_adaptive):
+        return
+    slots, adaptive = (max(side, key=lambda s: s.explicit) for side in (for_slots, for_adaptive))
+    if slots.explicit == adaptive.explicit:
+        raise UserError(
+            f"{adaptive} is for the adaptive policy and {slots} is for the slots policy; "
+            "unset one of them"
+        )
+    cause, losers = (slots, for_adaptive) if slots.explicit else (adaptive, for_slots)
+    for setting in losers:
+        settings.drop(setting, cause)
+
+
+def _complete_adaptive(settings: Settings) -> None:
+    policy, target = settings.get(POLICY), settings.get(TARGET_ITL)
+    if target and not policy:
+        settings.by_knob[POLICY] = Setting(POLICY, "adaptive", target.source)
+    elif policy and policy.value == "adaptive" and not target:
+        raise UserError(
+            f"{policy} needs a target; set {TARGET_ITL.variable} to the time between tokens "
+            "to aim for, such as 50"
+        )
+
+
+def _fit_long_slots(settings: Settings) -> None:
+    slots, long_slots = settings.get(SLOTS), settings.get(LONG_SLOTS)
+    if slots and long_slots:
+        _keep_at_most(settings, long_slots, slots)
+    elif long_slots and long_slots.value != 1:
+        raise UserError(
+            f"{long_slots} is above {SLOTS.variable}, which is 1 when unset; "
+            f"set {SLOTS.variable} to {long_slots.value} or more"
+        )
+    # With one slot, T regains its stock meaning and would cap every chunk.
+    threshold = settings.get(LONG_THRESHOLD)
+    if slots and slots.explicit and slots.value == 1 and threshold and not threshold.explicit:
+        settings.adjust(threshold, 0, slots)
+
+
+def _fit_sequences(settings: Settings) -> None:
+    sequences, budget = settings.get(SEQUENCES), settings.get(BUDGET)
+    if sequences and budget:
+        _keep_at_most(settings, sequences, budget)
+
+
+def _keep_at_most(settings: Settings, inner: Setting, outer: Setting) -> None:
+    if int(inner.value) <= int(outer.value):
+        return
+    if inner.explicit == outer.explicit:
+        raise UserError(
+            f"{inner} is above {outer}; set {inner.knob.variable} to {outer.value} or less, "
+            f"or {outer.knob.variable} to {inner.value} or more"
+        )
+    cause, loser = (inner, outer) if inner.explicit else (outer, inner)
+    settings.adjust(loser, cause.value, cause)
