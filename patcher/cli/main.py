@@ -12,6 +12,8 @@ from patcher.errors import UserError
 # Each has a module here with `main(argv) -> int`, imported only when it runs.
 COMMANDS = {
     "patch": "rewrite an installed vLLM, or check or revert the rewrite",
+    "serve": "resolve the knobs from variables and a profile, then exec `vllm serve`",
+    "health": "ask the running server whether it is healthy",
 }
 
 

@@ -1,0 +1,1 @@
+"""The command line and environment that `serve` execs, and the probe of the result."""

@@ -1,0 +1,38 @@
+"""Join the EXTRA_ARGS variable to the command line. No shell ever sees it."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from patcher.errors import UserError
+from patcher.launch.options import EXTRA_ARGS
+
+_SEVERAL_ARGUMENTS = re.compile(r"-[^=\s]+\s|.*\s--")
+
+
+def join_extra_args(
+    words: Sequence[str], environ: Mapping[str, str]
+) -> tuple[str | None, list[str]]:
+    """The leading model, if any, and the other arguments. Typed ones come last, so they win."""
+    extra_model, extra = _split_model(_split(environ.get(EXTRA_ARGS, "")))
+    model, typed = _split_model(words)
+    return model or extra_model, extra + typed
+
+
+def _split(text: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+        # `docker run --env-file` keeps the quotes around a whole value.
+        if len(words) == 1 and (not words[0] or _SEVERAL_ARGUMENTS.match(words[0])):
+            return shlex.split(words[0])
+    except ValueError as error:
+        raise UserError(
+            f"{EXTRA_ARGS} cannot be split into arguments ({error}); quote it as for a shell"
+        ) from None
+    return words
+
+
+def _split_model(words: Sequence[str]) -> tuple[str | None, list[str]]:
+    if words and not words[0].startswith("-"):
+        return words[0], list(words[1:])
+    return None, list(words)

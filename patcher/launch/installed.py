@@ -1,0 +1,29 @@
+"""Fit the knobs to the installed vLLM, which may not be patched."""
+
+from patcher.errors import UserError
+from patcher.knobs.settings import Settings
+
+
+def fit_to_install(settings: Settings) -> bool:
+    """Whether vLLM takes the patch's flags. If not, drop them, or refuse if they matter."""
+    # Imported late, so that a bad value is reported without waiting for these.
+    from patcher.rewrite.install import find_install
+    from patcher.rewrite.status import inspect
+
+    try:
+        install = find_install()
+    except UserError:
+        # The `vllm` on PATH may belong to another interpreter. It will judge the flags.
+        return True
+    if inspect(install).patched:
+        return True
+    problem = f"vLLM {install.version} in {install.package} is not patched"
+    patch_only = [setting for setting in settings.by_knob.values() if setting.knob.patch_only]
+    if settings.policy != "stock":
+        raise UserError(
+            f"{problem}, and the {settings.policy} policy needs the patch; run "
+            f"`vllm-prefill patch`, or do without {', '.join(map(str, patch_only))}"
+        )
+    for setting in patch_only:
+        settings.drop(setting, "an unpatched vLLM")
+    return False

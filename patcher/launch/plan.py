@@ -1,0 +1,98 @@
+"""Turn arguments, variables and a profile into the `vllm serve` command to exec."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from patcher.errors import UserError
+from patcher.knobs import profiles
+from patcher.knobs.resolve import resolve
+from patcher.knobs.settings import Settings, read_explicit
+from patcher.knobs.table import KNOBS, LONG_THRESHOLD
+from patcher.knobs.values import read_variable
+from patcher.launch.arguments import Arguments, read_arguments
+from patcher.launch.capture import fit_capture_size
+from patcher.launch.extra_args import join_extra_args
+from patcher.launch.flags import without
+from patcher.launch.installed import fit_to_install
+from patcher.launch.options import EXTRA_ARGS, MODEL, MODEL_LENGTH, OPTIONS
+from patcher.launch.secrets import move_secrets
+
+VLLM_SERVE = ("vllm", "serve")
+PROFILE_KNOBS_FLAG = "--prefill-profile-knobs"
+SETTABLE = KNOBS + OPTIONS
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    environ: dict[str, str]
+    settings: Settings | None
+    """None when the arguments pass through untouched."""
+
+
+def plan_launch(words: Sequence[str], environ: Mapping[str, str]) -> Launch:
+    if _passes_through(environ):
+        return Launch([*VLLM_SERVE, *words], dict(environ), None)
+
+    model, words = join_extra_args(words, environ)
+    arguments = read_arguments(words)
+    settings = _resolve(model, arguments, environ)
+    child_environ = dict(environ)
+    secrets = move_secrets(arguments, child_environ, settings.notes)
+    needs_patch_flags = any(s.knob.patch_only or not s.explicit for s in settings.by_knob.values())
+    patched = needs_patch_flags and fit_to_install(settings)
+
+    command = [*VLLM_SERVE, *_setting_words(settings, arguments)]
+    from_profile = [k.name for k in KNOBS if (s := settings.get(k)) and not s.explicit]
+    if patched and from_profile:
+        command += [PROFILE_KNOBS_FLAG, ",".join(from_profile)]
+    if config := arguments.value("--config"):
+        # As two words: vLLM silently ignores `--config=file`.
+        command += ["--config", config]
+    rewritten = {"--config", *(knob.flag for knob in SETTABLE)}
+    command += without(words, secrets + [f for f in arguments.typed if f.name in rewritten])
+    return Launch(command, child_environ, settings)
+
+
+def _passes_through(environ: Mapping[str, str]) -> bool:
+    variables = [EXTRA_ARGS, *(knob.variable for knob in SETTABLE)]
+    no_profile = read_variable(environ, profiles.VARIABLE) in (None, profiles.STOCK)
+    return no_profile and not any(read_variable(environ, name) for name in variables)
+
+
+def _resolve(model: str | None, arguments: Arguments, environ: Mapping[str, str]) -> Settings:
+    given = {knob.name: arguments.value(knob.flag) for knob in SETTABLE}
+    given[MODEL.name] = model or given[MODEL.name]
+    settings = resolve(given, environ)
+    options = read_explicit(OPTIONS, given, environ)
+    settings.by_knob |= options.by_knob
+    settings.notes += options.notes
+    settings.notes += [
+        f"vLLM before 0.28.0 ignores `{key}: false` in a --config file; "
+        f"to turn off what is on by default, write `no-{key}: true`"
+        for key in arguments.false_keys
+    ]
+    fit_capture_size(settings, arguments)
+    _check_threshold(settings)
+    return settings
+
+
+def _check_threshold(settings: Settings) -> None:
+    threshold, length = settings.get(LONG_THRESHOLD), settings.get(MODEL_LENGTH)
+    if settings.policy != "slots" or not (threshold and threshold.explicit and length):
+        return
+    if length.value != "auto" and int(threshold.value) > int(length.value):
+        raise UserError(
+            f"{threshold} is above {length}; "
+            f"set {LONG_THRESHOLD.variable} to {length.value} or less"
+        )
+
+
+def _setting_words(settings: Settings, arguments: Arguments) -> list[str]:
+    # vLLM reads these from the file itself, and warns about a flag that it sees twice.
+    left_in_file = {f.name for f in arguments.from_file} - {f.name for f in arguments.typed}
+    words = [str(model.value)] if (model := settings.get(MODEL)) else []
+    for knob in SETTABLE:
+        if knob is not MODEL and knob.flag not in left_in_file and (setting := settings.get(knob)):
+            words += [knob.flag, str(setting.value)]
+    return words

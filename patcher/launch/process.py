@@ -1,0 +1,40 @@
+"""Find the running `vllm serve` in /proc."""
+
+import os
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+PROC = Path("/proc")
+
+
+@dataclass(frozen=True)
+class ServerProcess:
+    words: list[str]
+    """The arguments after `vllm serve`."""
+    directory: Path
+
+
+def find_server(pid: int | None = None, proc: Path = PROC) -> ServerProcess | None:
+    """The server with this id, or else the one with the lowest: forks share its command line."""
+    pids = [pid] if pid is not None else sorted(int(p.name) for p in proc.glob("[0-9]*"))
+    for candidate in pids:
+        folder = proc / str(candidate)
+        try:
+            command = os.fsdecode((folder / "cmdline").read_bytes()).split("\0")[:-1]
+        except OSError:
+            continue  # It has exited.
+        if (words := _server_words(command)) is not None:
+            return ServerProcess(words, folder / "cwd")
+    return None
+
+
+def _server_words(command: list[str]) -> list[str] | None:
+    for position, (first, second) in enumerate(pairwise(command)):
+        if (Path(first).name, second) in (
+            ("vllm", "serve"),
+            ("vllm.entrypoints.cli.main", "serve"),
+            ("-m", "vllm.entrypoints.openai.api_server"),
+        ):
+            return command[position + 2 :]
+    return None
