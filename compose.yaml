@@ -1,0 +1,12 @@
+# This file sits at the root because Compose reads .env beside the first compose file.
+name: vllm-prefill
+
+services:
+  vllm:
+    extends:
+      file: compose/gpu.yaml
+      service: vllm
+
+volumes:
+  model-cache:
+  compile-cache:

@@ -1,0 +1,58 @@
+# The service behind ../compose.yaml. Settings are listed in ../.env.example.
+services:
+  vllm:
+    image: ${IMAGE:-vllm-prefill/0.1.0/${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}}
+    # The name is local: nothing under it in a registry is ours.
+    pull_policy: never
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}
+        ALLOW_UNTESTED: ${ALLOW_UNTESTED:-0}
+    environment:
+      PROFILE: ${PROFILE:-trace-round1}
+      MODEL: ${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}
+      PORT: ${PORT:-8000}
+      SHUTDOWN_TIMEOUT: ${SHUTDOWN_TIMEOUT:-60}
+      HF_HOME: /var/cache/vllm-prefill/huggingface
+      VLLM_CACHE_ROOT: /var/cache/vllm-prefill/vllm
+      # These reach the container only if the shell or .env sets them.
+      MAX_NUM_BATCHED_TOKENS:
+      MAX_NUM_SEQS:
+      MAX_CUDAGRAPH_CAPTURE_SIZE:
+      MAX_NUM_PARTIAL_PREFILLS:
+      MAX_LONG_PARTIAL_PREFILLS:
+      LONG_PREFILL_TOKEN_THRESHOLD:
+      PREFILL_POLICY:
+      TARGET_ITL_MS:
+      MAX_MODEL_LEN:
+      GPU_MEMORY_UTILIZATION:
+      TENSOR_PARALLEL_SIZE:
+      DATA_PARALLEL_SIZE:
+      EXTRA_ARGS:
+      VLLM_API_KEY:
+      HF_TOKEN:
+      VLLM_NO_USAGE_STATS:
+    ports:
+      - ${BIND_ADDRESS:-127.0.0.1}:${PORT:-8000}:${PORT:-8000}
+    volumes:
+      - model-cache:/var/cache/vllm-prefill/huggingface
+      - compile-cache:/var/cache/vllm-prefill/vllm
+      - ../configs:/configs:ro
+    # vLLM's processes talk through shared memory; Docker's 64 MB is too little.
+    shm_size: 16gb
+    init: true
+    # Bounded, so that a bad setting leaves the container stopped instead of looping.
+    restart: ${RESTART_POLICY:-on-failure:3}
+    # The parts of a duration add up: the drain, plus 30 seconds to exit.
+    stop_grace_period: 30s${SHUTDOWN_TIMEOUT:-60}s
+    logging:
+      driver: local
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
