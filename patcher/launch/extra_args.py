@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from patcher.errors import UserError
+from patcher.launch.flags import find_flags
 from patcher.launch.options import EXTRA_ARGS
 
 _SEVERAL_ARGUMENTS = re.compile(r"-[^=\s]+\s|.*\s--")
@@ -13,7 +14,7 @@ _SEVERAL_ARGUMENTS = re.compile(r"-[^=\s]+\s|.*\s--")
 def join_extra_args(
     words: Sequence[str], environ: Mapping[str, str]
 ) -> tuple[str | None, list[str]]:
-    """The leading model, if any, and the other arguments. Typed ones come last, so they win."""
+    """The model, if named, and the other arguments. Typed ones come last, so they win."""
     extra_model, extra = _split_model(_split(environ.get(EXTRA_ARGS, "")))
     model, typed = _split_model(words)
     return model or extra_model, extra + typed
@@ -33,6 +34,8 @@ def _split(text: str) -> list[str]:
 
 
 def _split_model(words: Sequence[str]) -> tuple[str | None, list[str]]:
-    if words and not words[0].startswith("-"):
-        return words[0], list(words[1:])
+    # After any other flag, a bare word may be one more of that flag's values.
+    for position in (0, *(flag.span.stop for flag in find_flags(words))):
+        if position < len(words) and not words[position].startswith("-"):
+            return words[position], [*words[:position], *words[position + 1 :]]
     return None, list(words)

@@ -17,11 +17,11 @@ def fit_to_install(settings: Settings) -> bool:
         return True
     if inspect(install).patched:
         return True
-    problem = f"vLLM {install.version} in {install.package} is not patched"
+    problem = f"vLLM {install.version} in {install.package} is not patched, or not fully"
     patch_only = [setting for setting in settings.by_knob.values() if setting.knob.patch_only]
     if settings.policy != "stock":
         raise UserError(
-            f"{problem}, and the {settings.policy} policy needs the patch; run "
+            f"the {settings.policy} policy needs the patch, but {problem}; run "
             f"`vllm-prefill patch`, or do without {', '.join(map(str, patch_only))}"
         )
     for setting in patch_only:
