@@ -1,0 +1,51 @@
+"""The manual and .env.example stay in step with the tables in the code."""
+
+import re
+
+import pytest
+import yaml
+
+from patcher.knobs.profiles import load_profile, shipped_profiles
+from patcher.knobs.table import KNOBS
+from patcher.launch.plan import SETTABLE, plan_launch
+from tests.launch.helpers import ROOT, VARIABLES
+
+MANUAL = (ROOT / "docs/configuration.md").read_text()
+ROWS = [
+    [cell.strip().strip("`") for cell in line.strip("|").split("|")]
+    for line in MANUAL.splitlines()
+    if line.startswith("|")
+]
+
+
+@pytest.mark.parametrize("knob", SETTABLE, ids=lambda knob: knob.name)
+def test_the_manual_describes(knob):
+    assert [knob.variable, knob.flag, knob.meaning] in [row[:3] for row in ROWS]
+
+
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_the_manual_shows_the_profile(name):
+    [header] = [row for row in ROWS if row[0] == "Key"]
+    shown = {row[0]: row[header.index(name)] for row in ROWS if row[0].islower()}
+    values = load_profile(name)
+    assert shown == {knob.name: str(values.get(knob, "")) for knob in KNOBS}
+
+
+def test_compose_the_example_and_the_manual_list_the_same_variables():
+    compose = "".join(path.read_text() for path in (ROOT / "compose").glob("*.yaml"))
+    in_compose = {*re.findall(r"\$\{(\w+)", compose), *re.findall(r"(?m)^ +([A-Z_]+):$", compose)}
+    in_example = set(re.findall(r"(?m)^#(\w+)=", (ROOT / ".env.example").read_text()))
+    in_manual = {row[0] for row in ROWS if re.fullmatch(r"[A-Z_]+", row[0])}
+    assert in_compose == in_example == in_manual >= VARIABLES
+
+
+def test_the_kubernetes_example_starts_the_policy_and_drains():
+    [manifest] = re.findall(
+        r"(?s)```yaml\n(apiVersion.*?)```", (ROOT / "docs/deploy.md").read_text()
+    )
+    pod = yaml.safe_load(manifest)["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    assert "command" not in container
+    environ = {entry["name"]: entry["value"] for entry in container["env"] if "value" in entry}
+    assert plan_launch(container.get("args", []), environ).settings.policy == "slots"
+    assert pod["terminationGracePeriodSeconds"] > int(environ["SHUTDOWN_TIMEOUT"])
