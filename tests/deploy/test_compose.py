@@ -1,0 +1,103 @@
+import json
+import re
+
+import pytest
+
+from patcher import __version__
+from patcher.knobs.table import KNOBS, SEQUENCES
+from patcher.launch.plan import plan_launch
+from tests.deploy.tools import compose_command
+from tests.launch.helpers import VARIABLES, run
+
+CPU = ("-f", "compose.yaml", "-f", "compose/cpu.yaml")
+
+
+def render(project, *files, **variables):
+    result = run(*compose_command(), *files, "config", "--format", "json", cwd=project, **variables)
+    assert (result.returncode, result.stderr) == (0, "")
+    return json.loads(result.stdout)["services"]["vllm"]
+
+
+def container_environ(service):
+    return {name: value for name, value in service["environment"].items() if value is not None}
+
+
+def test_the_default_service(project):
+    service = render(project)
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
+    [port] = service["ports"]
+    assert (port["host_ip"], port["published"], port["target"]) == ("127.0.0.1", "8000", 8000)
+    environ = container_environ(service)
+    assert not environ.keys() & {knob.variable for knob in KNOBS}
+    command = " ".join(plan_launch([], environ).command)
+    assert command.startswith("vllm serve Qwen/Qwen2.5-1.5B-Instruct ")
+    assert "--max-num-partial-prefills 2" in command
+    assert "--shutdown-timeout 60" in command
+
+
+def test_the_cpu_override(project):
+    service = render(project, *CPU)
+    assert "deploy" not in service
+    assert service["build"]["args"]["BASE_IMAGE"].startswith("vllm/vllm-openai-cpu:")
+    assert service["environment"]["MODEL"] == "Qwen/Qwen2.5-0.5B-Instruct"
+
+
+@pytest.mark.parametrize("files", [(), CPU])
+@pytest.mark.parametrize("base", ["", "vllm/vllm-openai-rocm:v0.32.0"])
+def test_the_image_name_tells_what_is_built(project, files, base):
+    service = render(project, *files, BASE_IMAGE=base)
+    built_from = service["build"]["args"]["BASE_IMAGE"]
+    assert base in built_from
+    assert service["image"] == f"vllm-prefill/{__version__}/{built_from}"
+    assert service["pull_policy"] == "never"
+    assert service["build"]["context"] == str(project)
+
+
+def test_compose_and_the_dockerfile_share_a_default_base(project):
+    base = render(project)["build"]["args"]["BASE_IMAGE"]
+    assert f"ARG BASE_IMAGE={base}\n" in (project / "docker/Dockerfile").read_text()
+
+
+@pytest.mark.parametrize("files", [(), CPU])
+def test_every_variable_reaches_the_container_from_a_root_env_file(project, files):
+    values = {name: str(2000 + number) for number, name in enumerate(sorted(VARIABLES))}
+    (project / ".env").write_text("".join(f"{name}={value}\n" for name, value in values.items()))
+    assert container_environ(render(project, *files)).items() >= values.items()
+
+
+def test_an_untidy_env_file_is_read_as_meant(project):
+    (project / ".env").write_bytes(b'PORT=9000\r\nMAX_NUM_SEQS = "1K" \r\nPROFILE=\r\nMODEL=\r\n')
+    service = render(project)
+    assert (service["ports"][0]["published"], service["ports"][0]["target"]) == ("9000", 9000)
+    settings = plan_launch([], container_environ(service)).settings
+    assert (settings.profile, settings.value(SEQUENCES)) == ("trace-round1", 1024)
+
+
+def test_the_example_works_commented_and_its_values_are_valid(project):
+    example = (project / ".env.example").read_text()
+    default = render(project)
+    (project / ".env").write_text(example)
+    assert render(project) == default
+    (project / ".env").write_text(re.sub(r"(?m)^#(?!PREFILL_POL|TARGET_)(?=\w+=)", "", example))
+    command = plan_launch([], container_environ(render(project))).command
+    assert command[-2:] == ["--served-model-name", "chat"]
+
+
+@pytest.mark.parametrize(("drain", "grace"), [("", "1m30s"), ("600", "10m30s")])
+def test_docker_waits_longer_than_the_drain(project, drain, grace):
+    assert render(project, SHUTDOWN_TIMEOUT=drain)["stop_grace_period"] == grace
+
+
+def test_caches_are_volumes_and_profiles_are_mounted(project):
+    service = render(project)
+    mounts = {mount["target"]: mount for mount in service["volumes"]}
+    for variable in ("HF_HOME", "VLLM_CACHE_ROOT"):
+        assert mounts[service["environment"][variable]]["type"] == "volume"
+    assert mounts["/configs"]["source"] == str(project / "configs")
+    assert mounts["/configs"]["read_only"]
+
+
+def test_secrets_travel_only_in_the_environment(project):
+    service = render(project, VLLM_API_KEY="s3cret", HF_TOKEN="s3cret")
+    assert service.pop("environment")["VLLM_API_KEY"] == "s3cret"
+    assert "s3cret" not in json.dumps(service)
