@@ -38,20 +38,24 @@ class NoModelExecutor(Executor):  # type: ignore[misc]
         return True
 
     def collective_rpc(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        workers: int = self.parallel_config.world_size
+        return [self._answer(method) for _ in range(workers)]
+
+    def _answer(self, method: str) -> Any:
         match method:
             case "get_kv_cache_spec" | "get_kv_cache_layer_configs":
-                return [self._layers()]
+                return self._layers()
             case "determine_available_memory":
-                return [_PLENTY_OF_MEMORY]
+                return _PLENTY_OF_MEMORY
             case "get_supported_kv_cache_layouts":
-                return [["LBNHC"]]
+                return ["LBNHC"]
             case "compile_or_warm_up_model":
-                return [SimpleNamespace(language_model=0.0, encoder=0.0)]
+                return SimpleNamespace(language_model=0.0, encoder=0.0)
             case "get_supported_tasks":
-                return [("generate",)]
+                return ("generate",)
             case "extensible_kv_cache_unsupported_reason":
-                return ["there is no device"]
-        return [None]
+                return "there is no device"
+        return None
 
     def _layers(self) -> dict[str, Any]:
         shape = self.shape

@@ -9,7 +9,9 @@ from .scenarios import MODEL_LENGTH, PREFIX_LENGTH
 class Referee:
     """The rules that hold under every policy: 1, 5 and 6, and progress."""
 
-    def __init__(self, scenario, server):
+    def __init__(self, scenario, server, only=""):
+        """`only` narrows the complaints to those that start with it."""
+        self.only = only
         self.scenario, self.server, self.scheduler = scenario, server, server.scheduler
         self.block = scenario.shape.block_size
         self.dense = not (scenario.shape.hybrid or scenario.shape.window)
@@ -34,13 +36,16 @@ class Referee:
         self.undisturbed = not preempted and not throttled
         assert self.idle >= 0
         if not preempted:
-            assert all(r in self.tokens for r in due), "rule 1: a decode got no token"
+            self.require(all(r in self.tokens for r in due), "rule 1: a decode got no token")
             if was_idle and (due or not self.decodes) and self.scheduler.has_unfinished_requests():
-                assert self.tokens, "a step was empty while work could run"
+                self.require(self.tokens, "a step was empty while work could run")
         self.check_alignment()
         self.check_shared_prefixes()
         self.check_room()
         self.check_policy()
+
+    def require(self, holds, complaint):
+        assert holds or not complaint.startswith(self.only), complaint
 
     def check_policy(self):
         """A policy's own rules."""
@@ -48,14 +53,16 @@ class Referee:
     def check_alignment(self):
         for request in self.chunks if self.scenario.shape.hybrid else ():
             end = request.num_computed_tokens
-            assert end % self.block == 0 or end >= request.num_tokens - 1, "rule 5: a split block"
+            self.require(
+                end % self.block == 0 or end >= request.num_tokens - 1, "rule 5: a split block"
+            )
 
     def check_shared_prefixes(self):
         if not (self.dense and self.scenario.caching):
             return
         for request in self.admitted:
             for other in self.partial:
-                if other is request or self._family(request) not in (self._family(other) or (),):
+                if other is request or self._family(other) != (self._family(request) or "none"):
                     continue
                 shared = min(PREFIX_LENGTH, request.num_tokens - 1, other.num_prompt_tokens)
                 shared = min(shared, request.num_prompt_tokens) // self.block * self.block
@@ -63,7 +70,9 @@ class Referee:
                 computing = (
                     came_first and self.starts.get(other, other.num_computed_tokens) < shared
                 )
-                assert not (computing and self.starts[request] < shared), "rule 6: computed twice"
+                self.require(
+                    not (computing and self.starts[request] < shared), "rule 6: computed twice"
+                )
 
     def check_room(self):
         if self.dense and self.admitted:
@@ -73,7 +82,7 @@ class Referee:
             )
             # Each decode may have taken a block since the plan was made.
             room = self.server.free_blocks() + len(self.decodes)
-            assert owed <= room, "rule 6: admitted without room"
+            self.require(owed <= room, "rule 6: admitted without room")
 
     def check_the_end(self):
         for number, arrival in enumerate(self.scenario.arrivals):
@@ -98,8 +107,8 @@ class Referee:
 class SlotsReferee(Referee):
     """Adds rules 2, 3 and 4, and the turns of rule 5."""
 
-    def __init__(self, scenario, server):
-        super().__init__(scenario, server)
+    def __init__(self, scenario, server, only=""):
+        super().__init__(scenario, server, only)
         self.threshold = scenario.threshold or int(0.04 * MODEL_LENGTH)
         self.long = {}
         self.turns_missed = Counter()
@@ -109,8 +118,10 @@ class SlotsReferee(Referee):
             self.long[request] = request.num_tokens - self.starts[request] > self.threshold
         # A preempted request's output can land after it resumes, which reopens its prompt.
         holders = [r for r in self.partial if r.num_computed_tokens < r.num_tokens]
-        assert len(holders) <= self.scenario.slots, "rule 2: over P"
-        assert sum(self.long[r] for r in holders) <= self.scenario.long_slots, "rule 2: over L"
+        self.require(len(holders) <= self.scenario.slots, "rule 2: over P")
+        self.require(
+            sum(self.long[r] for r in holders) <= self.scenario.long_slots, "rule 2: over L"
+        )
         if self.scenario.shape.hybrid:
             self.check_turns()
         else:
@@ -127,14 +138,14 @@ class SlotsReferee(Referee):
             )
             for request in self.admitted:
                 if waiting < request and not request.num_preemptions:
-                    assert may_be_passed and not self.long[request], "rule 3: out of order"
+                    self.require(may_be_passed and not self.long[request], "rule 3: out of order")
 
     def check_shares(self):
         if self.undisturbed and self.partial:
-            assert self.idle == 0, "rule 4: budget idled"
+            self.require(self.idle == 0, "rule 4: budget idled")
             if all(request in self.partial for request in self.chunks):
                 shares = [self.chunks.get(request, 0) for request in self.partial]
-                assert max(shares) - min(shares) <= 1, "rule 4: uneven shares"
+                self.require(max(shares) - min(shares) <= 1, "rule 4: uneven shares")
 
     def check_turns(self):
         if not self.undisturbed:
@@ -142,9 +153,9 @@ class SlotsReferee(Referee):
         hungry = [r for r in self.partial if r.num_tokens - r.num_computed_tokens > 2 * self.block]
         # A chunk may stop early at a prefix that others share.
         if any(not self._family(request) and not request.num_preemptions for request in hungry):
-            assert self.idle < self.block, "rule 5: a block idled"
+            self.require(self.idle < self.block, "rule 5: a block idled")
         had_a_block = self.idle + sum(self.chunks.values()) >= self.block
         for request in self.partial:
             missed = 0 if request in self.chunks else self.turns_missed[request] + had_a_block
             self.turns_missed[request] = missed
-            assert missed <= 2 * self.scenario.slots, "rule 5: a slot missed its turn"
+            self.require(missed <= 2 * self.scenario.slots, "rule 5: a slot missed its turn")

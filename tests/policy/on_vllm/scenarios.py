@@ -89,7 +89,7 @@ arrivals = st.builds(
 def scenarios(draw):
     kind = draw(st.sampled_from(["dense", "dense", "hybrid", "window"]))
     block_size = draw(st.sampled_from([48, 64] if kind == "hybrid" else [8, 16, 32]))
-    least_kv = {"dense": 1024, "hybrid": 1400, "window": 1800}[kind]
+    least_kv = {"dense": 1024, "hybrid": 1400, "window": 2100}[kind]
     shape = ModelShape(
         max_model_len=MODEL_LENGTH,
         kv_tokens=least_kv + draw(st.sampled_from([0, 300, 1000, 20_000])),

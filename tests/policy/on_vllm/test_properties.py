@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
-from vllm._prefill import admission, cache, claims, driver, slots, step
+from vllm._prefill import admission, cache, driver, slots, step
 
 from .referee import SlotsReferee
 from .scenarios import scenarios
@@ -29,15 +29,15 @@ def for_all(pytestconfig):
     return check
 
 
-def slots_keep_every_rule(scenario):
+def slots_keep_every_rule(scenario, only=""):
     server = scenario.server(**scenario.slot_knobs())
-    referee = SlotsReferee(scenario, server)
+    referee = SlotsReferee(scenario, server, only)
     scenario.play(server, referee)
     referee.check_the_end()
 
 
 def test_slots_keep_every_rule(for_all):
-    for_all(slots_keep_every_rule)
+    for_all(lambda scenario: slots_keep_every_rule(scenario))
 
 
 def test_with_the_flags_unset_every_step_is_stocks(for_all, stock):
@@ -67,13 +67,20 @@ def first_takes_all(_):
     return lambda self, step, admission, sharing: step.top_up(sharing)
 
 
+def no_dealing(_):
+    def round_down_and_stop(self, claims):
+        if any(claim.tokens for claim in self.claims):
+            self.budget = 0
+
+    return round_down_and_stop
+
+
 BREAKS = {
     "rule 1": (driver, "prefill_budget", lambda _: lambda scheduler, budget: budget),
     "rule 2": (driver.PrefillPolicy, "__init__", one_more_slot),
     "rule 3": (slots.Slots, "rank", newest_first),
     "rule 4": (slots.Slots, "_share_evenly", first_takes_all),
-    "rule 5|empty": (claims.Claim, "round_down", lambda _: lambda self, n: min(n, self.usable)),
-    "rule 5: a slot": (step, "next", lambda _: lambda turns: 1),
+    "rule 5: a block idled": (step.Step, "deal", no_dealing),
     "rule 6: computed twice": (admission.Admission, "_prefix_hold", lambda _: lambda *_: None),
     "rule 6: admitted": (cache.CacheView, "room", lambda _: lambda self, prefilling: 10**9),
 }
@@ -82,6 +89,6 @@ BREAKS = {
 @pytest.mark.parametrize("complaint", BREAKS)
 def test_a_deliberate_break_is_caught(complaint, for_all, monkeypatch):
     owner, name, sabotage = BREAKS[complaint]
-    monkeypatch.setattr(owner, name, sabotage(getattr(owner, name, None)), raising=False)
+    monkeypatch.setattr(owner, name, sabotage(getattr(owner, name)))
     with pytest.raises(AssertionError, match=complaint):
-        for_all(slots_keep_every_rule, seeded_examples=600, shrink=False)
+        for_all(lambda scenario: slots_keep_every_rule(scenario, complaint), 600, shrink=False)

@@ -1,0 +1,57 @@
+"""Runs tests/policy/on_vllm on the three source shapes, a process for each."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from patcher import engine, errors
+from patcher.engine.trees import patched_tree
+from patcher.engine.wheels import stock_tree
+from tests.conftest import ON_VLLM
+from tests.rewrite.trees import RELEASES
+
+SELF_CONTAINED = """
+import sys
+from pathlib import Path
+sys.modules["patcher"] = None
+from stand_in.engine.activate import activate
+activate(Path(sys.argv[1]))
+from stand_in.engine.core import Engine, ModelShape, build_config
+knobs = dict(max_num_batched_tokens=4096, max_num_partial_prefills=2, max_long_partial_prefills=2)
+engine = Engine(ModelShape(), build_config(ModelShape(), **knobs))
+engine.add("a", [1] * 9000, 1)
+engine.add("b", [2] * 9000, 1)
+print(engine.schedule().tokens)
+"""
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_policy_on_the_real_scheduler(version, capsys):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        ON_VLLM,
+        "--vllm",
+        version,
+        "-q",
+        "--show-capture=no",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    with capsys.disabled():
+        print(f"\n  on vLLM {version}: {done.stdout.splitlines()[-1]}")
+
+
+def test_a_patched_tree_runs_where_this_project_cannot_be_imported(tmp_path):
+    """The no-GPU engine is copied under another name, without the patcher or the policy."""
+    stand_in = shutil.copytree(Path(engine.__file__).parent, tmp_path / "stand_in/engine").parent
+    shutil.copy(errors.__file__, stand_in)
+    for path in stand_in.rglob("*.py"):
+        path.write_text(path.read_text().replace("from patcher.", "from stand_in."))
+    command = [sys.executable, "-c", SELF_CONTAINED, patched_tree(stock_tree("0.35.0"))]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.stdout.endswith("{'a': 2048, 'b': 2048}\n"), done.stderr

@@ -1,0 +1,156 @@
+"""The life of a tree: patch, check, diff, upgrade, revert."""
+
+import ast
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from patcher.cli.main import main
+from patcher.rewrite import operations, payload
+from patcher.rewrite.edits import ENGINE_ARGS
+from patcher.rewrite.record import RECORD_FILE, digest
+from patcher.rewrite.rules import RULES, RULES_BY_FILE
+
+from .trees import RELEASES, Tree
+
+UPSTREAM = {
+    "0.24.0": set(),
+    "0.32.0": {"api-key", "priority-preemption"},
+    "0.35.0": {"api-key", "priority-preemption", "whole-prompt-threshold", "whole-prompt-encoder"},
+}
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_patch_check_and_revert(version, tmp_path):
+    tree = Tree.stock(version, tmp_path)
+    stock = tree.snapshot()
+    assert tree.code("--check") == 1
+    report = tree.run()
+    assert (report["exit_code"], report["vllm_version"]) == (0, version)
+    assert {rule for rule, how in report["rules"].items() if how == "upstream"} == UPSTREAM[version]
+    assert tree.code("--check") == 0
+    patched = tree.snapshot()
+    assert tree.run()["changed"] == []
+    assert tree.snapshot() == patched
+    assert tree.code("--revert") == 0
+    assert tree.snapshot() == stock
+    assert tree.code("--revert") == 0
+
+
+def test_check_prints_the_path_and_version(patched, capsys):
+    assert main(["patch", "--check", "--root", str(patched.package)]) == 0
+    assert f"vLLM 0.24.0 at {patched.package}: patched" in capsys.readouterr().out
+
+
+def test_the_diff_writes_nothing_and_is_the_patch(tree, tmp_path):
+    before = tree.snapshot()
+    diff = tree.run("--diff")["diff"]
+    assert tree.snapshot() == before
+    subprocess.run(["git", "apply", "-"], input=diff, text=True, cwd=tree.root, check=True)
+    assert (
+        tree.scheduler.read_text() == Tree.patched("0.24.0", tmp_path / "b").scheduler.read_text()
+    )
+
+
+@pytest.mark.parametrize("name", ["v1/core/sched/scheduler.py", "_prefill/slots.py"])
+def test_a_later_edit_is_reported_and_never_destroyed(patched, name):
+    with (patched.package / name).open("a") as stream:
+        stream.write("HOTFIX = 1\n")
+    before = patched.snapshot()
+    assert patched.run("--check")["problems"] == [f"vllm/{name} was edited after patching"]
+    assert [patched.code(*action) for action in (["--check"], ["--revert"], [])] == [3, 3, 3]
+    assert patched.snapshot() == before
+
+
+def test_a_missing_policy_file_is_found_and_repaired(patched):
+    (patched.package / "_prefill/slots.py").unlink()
+    assert patched.run("--check")["state"] == "partial"
+    assert [patched.code(), patched.code("--check")] == [0, 0]
+
+
+def test_a_matching_record_is_no_proof_without_the_code(patched):
+    patched.edit(patched.scheduler, "self.prefill_policy.end_step()", "pass")
+    record = json.loads((patched.package / RECORD_FILE).read_text())
+    record["files"]["v1/core/sched/scheduler.py"]["patched"] = digest(
+        patched.scheduler.read_bytes()
+    )
+    (patched.package / RECORD_FILE).write_text(json.dumps(record))
+    report = patched.run("--check")
+    assert report["exit_code"] == 3
+    assert "rule policy-hooks" in report["problems"][0]
+
+
+def test_vllm_upgraded_over_a_patched_tree_is_stock_again(patched):
+    Tree.stock("0.35.0", patched.root)
+    upgraded = patched.scheduler.read_bytes()
+    assert [patched.code(*a) for a in (["--check"], [], ["--check"], ["--revert"])] == [1, 0, 0, 0]
+    assert patched.scheduler.read_bytes() == upgraded
+
+
+def test_a_tree_patched_by_an_older_tool_upgrades_in_one_run(tree, monkeypatch):
+    stock = tree.snapshot()
+    with monkeypatch.context() as older:
+        files = payload.policy_files() | {
+            "_prefill/gone.py": b"",
+            "_prefill/slots.py": b"OLD = 1\n",
+        }
+        older.setattr(operations, "policy_files", lambda: files)
+        older.setattr(operations, "fingerprint", lambda: "older")
+        older.setitem(RULES_BY_FILE, ENGINE_ARGS, [replace(RULES[-1], edits=RULES[-1].edits[:1])])
+        tree.run()
+    assert tree.run("--check")["state"] == "other-version"
+    assert [tree.code(), tree.code("--check")] == [0, 0]
+    assert not (tree.package / "_prefill/gone.py").exists()
+    assert tree.code("--revert") == 0
+    assert tree.snapshot() == stock
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [('{"format": 2}', "newer vllm-prefill"), ("{", "is damaged"), (None, "no revert record")],
+)
+def test_an_unusable_record_changes_nothing(patched, record, message):
+    path = patched.package / RECORD_FILE
+    path.write_text(record) if record else path.unlink()
+    before = patched.snapshot()
+    report = patched.run("--revert")
+    assert report["exit_code"] == 3
+    assert message in report["error"]
+    assert patched.snapshot() == before
+
+
+def test_an_untested_release_warns_or_is_refused(tree, capsys):
+    tree.edit(tree.package / "_version.py", "0.24.0", "0.99.0")
+    assert tree.code("--require-tested") == 4
+    assert tree.code("--check") == 1
+    assert tree.code() == 0
+    assert "warning: vLLM 0.99.0 is untested" in capsys.readouterr().err
+
+
+def test_check_loads_neither_vllm_nor_torch_nor_libcst(patched):
+    program = (
+        "import sys; from patcher.cli.main import main; "
+        f"assert main(['patch', '--check', '--root', {str(patched.root)!r}]) == 0; "
+        "assert not {'vllm', 'torch', 'libcst'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_policy_imports_only_itself_and_the_standard_library():
+    for source in payload.policy_files().values():
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                assert {a.name.partition(".")[0] for a in node.names} <= sys.stdlib_module_names
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 1 or node.module.partition(".")[0] in sys.stdlib_module_names
+
+
+def test_the_docs_list_exactly_the_rules():
+    page = (Path(__file__).parents[2] / "docs/patch.md").read_text()
+    table = page.split("## Rules")[1].split("\n## ")[0]
+    listed = [line.split("`")[1] for line in table.splitlines() if line.startswith("| `")]
+    assert listed == [rule.name for rule in RULES]

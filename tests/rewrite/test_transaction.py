@@ -1,0 +1,190 @@
+"""The install survives kills, full disks, rivals, links and old bytecode."""
+
+import ast
+import errno
+import functools
+import itertools
+import os
+import py_compile
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from patcher.rewrite import evidence, payload, source, status
+from patcher.rewrite.rules import RULES_BY_FILE
+
+from .trees import Tree
+
+WRITES = ("replace", "unlink", "mkdir", "rmdir", "link", "fsync", "chmod")
+
+
+@pytest.fixture
+def quick_rewrites(monkeypatch):
+    """These tests parse the same bytes hundreds of times, and no power is cut."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(evidence, "ast", SimpleNamespace(**vars(ast)))
+    evidence.ast.parse = functools.cache(ast.parse)
+    rewrite = source.rewrite_source
+    remembered = functools.cache(lambda text, rules: rewrite(text, rules))
+    monkeypatch.setattr(
+        source, "rewrite_source", lambda text, rules: remembered(text, tuple(rules))
+    )
+
+
+def fail_at_write(number, failure, setattr):
+    """Calls `failure` in place of the write with that number. Returns the count of writes."""
+    writes = itertools.count()
+
+    def guard(real):
+        return lambda *args, **kwargs: (
+            failure() if next(writes) == number else real(*args, **kwargs)
+        )
+
+    for name in WRITES:
+        setattr(os, name, guard(getattr(os, name)))
+    return writes
+
+
+def killed_at_write(tree, number, action):
+    if (child := os.fork()) == 0:
+        try:
+            fail_at_write(number, lambda: os._exit(9), setattr)
+            tree.run(*action)
+        finally:
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+
+
+def python_files(snapshot):
+    return {name: entry for name, entry in snapshot.items() if name.endswith(".py")}
+
+
+@pytest.mark.parametrize("action", [[], ["--revert"]], ids=["patch", "revert"])
+def test_a_kill_at_any_write_is_reported_truthfully_and_repaired(action, tmp_path, quick_rewrites):
+    reference = Tree.stock("0.24.0", tmp_path / "reference")
+    stock = reference.snapshot()
+    reference.run()
+    patched = python_files(reference.snapshot())
+    start = Tree.patched if action else Tree.stock
+    seen = set()
+    for number in itertools.count():
+        tree = start("0.24.0", tmp_path / "tree")
+        if not killed_at_write(tree, number, action):
+            break
+        files = python_files(tree.snapshot())
+        is_stock = all(files[f"vllm/{name}"] == stock[f"vllm/{name}"] for name in RULES_BY_FILE)
+        verdict = tree.code("--check")
+        assert verdict == (0 if files == patched else 1 if is_stock else 3)
+        seen.add(verdict)
+        if number % 2:
+            assert tree.code() == 0
+            assert python_files(tree.snapshot()) == patched
+        assert tree.code("--revert") == 0
+        assert tree.snapshot() == stock
+        shutil.rmtree(tree.root)
+    assert seen == {0, 1, 3}
+
+
+@pytest.mark.parametrize("action", [[], ["--revert"]], ids=["patch", "revert"])
+def test_a_full_disk_at_any_write_changes_nothing(action, tmp_path, monkeypatch, quick_rewrites):
+    def full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    failures = 0
+    for number in itertools.count():
+        tree = (Tree.patched if action else Tree.stock)("0.24.0", tmp_path / "tree")
+        before = tree.snapshot()
+        with monkeypatch.context() as disk:
+            writes = fail_at_write(number, full, disk.setattr)
+            report = tree.run(*action)
+        if report["exit_code"]:
+            assert report["exit_code"] == 5
+            assert report["error"].endswith("No space left on device. Nothing changed.")
+            assert tree.snapshot() == before
+            failures += 1
+        else:  # the write was only a flush or a clean-up
+            assert report["state"] == ("unpatched" if action else "patched")
+        shutil.rmtree(tree.root)
+        if next(writes) <= number:
+            break
+    assert failures > 20
+
+
+def test_two_patchers_at_once_do_not_interleave(tree):
+    stock = tree.snapshot()
+    command = [sys.executable, "-m", "patcher", "patch", "--root", tree.root]
+    runs = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    outputs = [run.communicate()[0] for run in runs]
+    assert [run.returncode for run in runs] == [0, 0]
+    assert sum("no files changed" in output for output in outputs) == 1
+    assert tree.code("--revert") == 0
+    assert tree.snapshot() == stock
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_files_linked_from_a_cache_are_replaced_not_written_through(link, tree, tmp_path):
+    cached = tree.snapshot()
+    linked = Tree(tmp_path / "venv")
+    shutil.copytree(tree.package, linked.package, copy_function=link)
+    assert [linked.code(), linked.code("--check")] == [0, 0]
+    assert tree.snapshot() == cached
+    assert linked.code("--revert") == 0
+    assert linked.snapshot() == cached
+
+
+def test_a_folder_linked_from_elsewhere_is_refused(tree, tmp_path):
+    shared = (tree.package / "config").rename(tmp_path / "shared")
+    (tree.package / "config").symlink_to(shared)
+    assert [tree.code(), tree.code("--check")] == [5, 1]
+
+
+def test_modes_are_kept_and_new_files_ignore_the_umask(tree):
+    tree.scheduler.chmod(0o440)
+    umask = os.umask(0o077)
+    try:
+        tree.run()
+    finally:
+        os.umask(umask)
+    assert tree.scheduler.stat().st_mode & 0o777 == 0o440
+    for new, model in [
+        ("_prefill/slots.py", "__init__.py"),
+        ("_prefill", "."),
+        (".vllm-prefill", "."),
+    ]:
+        assert (tree.package / new).stat().st_mode == (tree.package / model).stat().st_mode
+
+
+def test_stale_bytecode_is_removed_and_detected(tree):
+    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+    cached = tree.root / py_compile.compile(tree.scheduler, invalidation_mode=unchecked)
+    stale = cached.read_bytes()
+    tree.run()
+    assert not cached.exists()
+    cached.write_bytes(stale)
+    assert "stale bytecode" in tree.run("--check")["problems"][0]
+    assert tree.code() == 0
+    assert not cached.exists()
+
+
+def test_a_read_only_tree_can_be_checked_but_not_changed(patched):
+    for path in (patched.package, *patched.package.rglob("*")):
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    before = patched.snapshot()
+    if (child := os.fork()) == 0:
+        codes = None
+        try:
+            if os.geteuid() == 0:  # root ignores modes, and nobody cannot enter root's folders
+                patched.code("--check")
+                for folder in (patched.root, *patched.root.parents[:2]):
+                    folder.chmod(0o755)
+                files = payload.policy_files()
+                payload.policy_files = status.policy_files = lambda: files
+                os.setuid(65534)
+            codes = [patched.code("--check"), patched.code(), patched.code("--revert")]
+        finally:
+            os._exit(codes != [0, 0, 5])
+    assert os.waitpid(child, 0)[1] == 0
+    assert patched.snapshot() == before

@@ -1,0 +1,41 @@
+"""Plug-ins that let the official wheel serve without a device or a model."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
+
+from patcher.engine.executor import SAMPLED_TOKEN, NoModelExecutor, model_output
+
+
+class SleepingExecutor(NoModelExecutor):
+    """Takes 5 ms a step, on another thread, and samples wherever a worker would."""
+
+    def _init_executor(self):
+        self._device = ThreadPoolExecutor(1)
+        self._prompt_lengths = {}
+        self._generated = {}
+        self._step = None
+
+    def execute_model(self, scheduler_output, non_block=False):
+        self._step = scheduler_output
+        idle = not scheduler_output.total_num_scheduled_tokens
+        return self._device.submit(lambda: EMPTY_MODEL_RUNNER_OUTPUT if idle else None)
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        return self._device.submit(self._sample, self._step)
+
+    def _sample(self, step):
+        time.sleep(0.005)
+        cached = step.scheduled_cached_reqs
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        for new in step.scheduled_new_reqs:
+            computed[new.req_id] = new.num_computed_tokens
+            self._prompt_lengths.setdefault(new.req_id, len(new.prompt_token_ids))
+        sampled = []
+        for name, count in step.num_scheduled_tokens.items():
+            known = self._prompt_lengths[name] + self._generated.get(name, 0)
+            samples = computed[name] + count >= known
+            self._generated[name] = self._generated.get(name, 0) + samples
+            sampled.append([SAMPLED_TOKEN] * samples)
+        return model_output(list(step.num_scheduled_tokens), sampled)

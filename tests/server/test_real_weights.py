@@ -1,0 +1,111 @@
+"""`vllm-prefill serve` on the CPU, with real weights."""
+
+import json
+import math
+import subprocess
+import sys
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from patcher.engine.trees import patched_tree
+from patcher.engine.wheels import stock_tree
+from patcher.rewrite.rules import RULES_BY_FILE
+
+from .running import CHAT_MODEL, CPU_ENVIRONMENT, REPOSITORY, SERVE, cpu_tree, serving
+
+pytestmark = pytest.mark.server
+
+CHAT = CPU_ENVIRONMENT | {
+    "MODEL": CHAT_MODEL,
+    "MAX_MODEL_LEN": "8K",
+    "MAX_NUM_BATCHED_TOKENS": "256",
+    # In float32 a differently cut prompt cannot round its way to another greedy token.
+    "EXTRA_ARGS": "--enforce-eager --dtype float32",
+}
+QUESTIONS = {
+    "long": " ".join(f"Box {n} holds {n * 7 % 31} apples." for n in range(300))
+    + " What is in box 2?",
+    "short": "What is the capital of France?",
+}
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS = [f"{word} " * 98 for word in ("river", "engine", "music", "winter", "bread", "star")]
+
+
+def race(server):
+    """Sends the short question behind the long one. Returns who answered first, and the answers."""
+    first_tokens = []
+
+    def ask(name):
+        body = {"messages": [{"role": "user", "content": QUESTIONS[name]}], "stream": True}
+        return server.open("/v1/chat/completions", body | {"temperature": 0, "max_tokens": 12})
+
+    def read(name, stream):
+        text = ""
+        with stream:
+            for line in stream:
+                if line.startswith(b"data: {"):
+                    text += json.loads(line[6:])["choices"][0]["delta"].get("content") or ""
+                    if text and name not in first_tokens:
+                        first_tokens.append(name)
+        return text
+
+    with ThreadPoolExecutor(2) as readers:
+        long = readers.submit(read, "long", ask("long"))
+        server.wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
+        short = readers.submit(read, "short", ask("short"))
+        return {"long": long.result(), "short": short.result()}, first_tokens
+
+
+def embed(server, texts):
+    return [item["embedding"] for item in server.call("/v1/embeddings", {"input": texts})["data"]]
+
+
+def cosine(a, b):
+    return sum(x * y for x, y in zip(a, b, strict=True)) / math.hypot(*a) / math.hypot(*b)
+
+
+def test_the_cpu_build_has_the_official_source():
+    for name in RULES_BY_FILE:
+        official = stock_tree("0.32.0") / "vllm" / name
+        assert (cpu_tree() / "vllm" / name).read_bytes() == official.read_bytes()
+
+
+def test_a_short_request_passes_a_long_one_and_answers_do_not_change(tmp_path):
+    variables = CHAT | {"PROFILE": "trace-round1", "MAX_LONG_PARTIAL_PREFILLS": "1"}
+    with serving(patched_tree(cpu_tree()), SERVE, tmp_path / "patched", **variables) as server:
+        assert (
+            "policy=slots max_num_batched_tokens=256 max_num_seqs=48 max_num_partial_prefills=2 "
+            "max_long_partial_prefills=1 long_prefill_token_threshold=8192"
+        ) in server.log
+        assert server.call("/v1/models")["data"][0]["id"] == CHAT_MODEL
+        smoke = [REPOSITORY / "docker/smoke.py", "--url", server.url, "--log", server.log_file]
+        subprocess.run([sys.executable, *smoke], check=True)
+        subprocess.run([*SERVE[:-1], "health", "--pid", str(server.pid)], check=True)
+        answers, order = race(server)
+    with serving(cpu_tree(), SERVE, tmp_path / "stock", **CHAT, PROFILE="stock") as server:
+        stock_answers, stock_order = race(server)
+    assert (order, stock_order) == (["short", "long"], ["long", "short"])
+    assert answers == stock_answers
+    assert "Paris" in answers["short"]
+
+
+def test_the_default_profile_serves_whole_prompts_to_an_embedding_model(tmp_path):
+    command = [*SERVE, EMBEDDER, "--enforce-eager", "--long-prefill-token-threshold", "32"]
+    variables = CPU_ENVIRONMENT | {"PROFILE": "trace-round1"}
+    with serving(patched_tree(cpu_tree()), command, tmp_path, **variables) as server:
+        assert "max_num_partial_prefills=2 becomes 1" in server.log
+        batched = embed(server, TEXTS)
+        singles = [embed(server, [text])[0] for text in TEXTS]
+    assert min(map(cosine, batched, singles)) >= 0.999
+    assert cosine(batched[0], singles[1]) < 0.9
+
+
+@pytest.mark.slow
+def test_stock_dies_when_it_splits_an_embedding_prompt(tmp_path):
+    command = [*SERVE, EMBEDDER, "--enforce-eager", "--long-prefill-token-threshold", "32"]
+    with serving(cpu_tree(), command, tmp_path, **CPU_ENVIRONMENT) as server:
+        with pytest.raises(urllib.error.HTTPError):
+            embed(server, TEXTS)
+        assert "partial prefill is not supported with MEAN pooling" in server.log
