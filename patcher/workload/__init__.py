@@ -1,0 +1,7 @@
+"""Traces: reading, generating, describing, and turning them into token prompts."""
+
+from patcher.workload.load import load_trace
+from patcher.workload.prompts import PromptBuilder
+from patcher.workload.trace import Request, Trace
+
+__all__ = ["PromptBuilder", "Request", "Trace", "load_trace"]

@@ -1,0 +1,96 @@
+"""The statistics of a trace, as the JSON of `vllm-prefill trace`."""
+
+from array import array
+from typing import TypedDict
+
+from patcher.workload.findings import Long, findings
+from patcher.workload.reuse import Reuse, find_reuse
+from patcher.workload.spread import Spread, spread
+from patcher.workload.trace import Trace
+from patcher.workload.waves import Waves, find_waves, peak_per_second
+
+FORMAT = 1
+DEFAULT_THRESHOLD = 8192
+
+
+class Conversations(TypedDict):
+    count: int  # Of those with two turns or more.
+    turns: Spread
+    growth_tokens: Spread
+
+
+class ReusablePrefix(TypedDict):
+    share: float
+    tokens: Spread
+    block_tokens: int
+
+
+class Description(TypedDict):
+    format: int
+    name: str
+    trace_format: str
+    synthetic: bool
+    estimated: bool
+    requests: int
+    duration_s: float
+    requests_per_s: float | None
+    peak_requests_per_s: int
+    waves: Waves | None
+    prompt_tokens: Spread
+    uncached_tokens: Spread
+    output_tokens: Spread
+    conversations: Conversations | None
+    reusable_prefix: ReusablePrefix | None
+    long: Long
+    findings: list[str]
+    notes: list[str]
+
+
+def describe(trace: Trace, threshold: int = DEFAULT_THRESHOLD) -> Description:
+    count = len(trace.requests)
+    arrivals = array("d", (request.arrival_s for request in trace.requests))
+    prompts = array("i", (request.prompt_tokens for request in trace.requests))
+    reuse = find_reuse(trace)
+    uncached = array("i", (a - b for a, b in zip(prompts, reuse.reusable_tokens, strict=True)))
+    long = Long(
+        threshold=threshold,
+        by_whole_length=sum(length > threshold for length in prompts),
+        by_uncached_length=sum(length > threshold for length in uncached),
+    )
+    prefix = None
+    if trace.block_tokens:
+        prefix = ReusablePrefix(
+            share=round(sum(reuse.reusable_tokens) / sum(prompts), 6),
+            tokens=spread(reuse.reusable_tokens),
+            block_tokens=trace.block_tokens,
+        )
+    waves = find_waves(arrivals)
+    return Description(
+        format=FORMAT,
+        name=trace.name,
+        trace_format=trace.format,
+        synthetic=trace.synthetic,
+        estimated=trace.estimated,
+        requests=count,
+        duration_s=arrivals[-1],
+        requests_per_s=round(count / arrivals[-1], 6) if arrivals[-1] else None,
+        peak_requests_per_s=peak_per_second(arrivals),
+        waves=waves,
+        prompt_tokens=spread(prompts),
+        uncached_tokens=spread(uncached),
+        output_tokens=spread(request.output_tokens for request in trace.requests),
+        conversations=_conversations(reuse),
+        reusable_prefix=prefix,
+        long=long,
+        findings=findings(count, long, waves),
+        notes=list(trace.notes),
+    )
+
+
+def _conversations(reuse: Reuse) -> Conversations | None:
+    turns = [count for count in reuse.turns if count > 1]
+    if not turns:
+        return None
+    return Conversations(
+        count=len(turns), turns=spread(turns), growth_tokens=spread(reuse.growth_tokens)
+    )

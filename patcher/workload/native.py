@@ -1,0 +1,89 @@
+"""This project's own trace file: lengths and prefix structure to the token, and no text."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from patcher.files import write_lines
+from patcher.workload.prefix_tree import ROOT, PrefixTree
+from patcher.workload.readers.fields import RowError, integer, show, token_count
+from patcher.workload.readers.json_rows import Row
+from patcher.workload.readers.lines import Lines
+from patcher.workload.readers.rows import RowCollector
+from patcher.workload.trace import Trace
+
+KIND = "vllm-prefill trace"
+FORMAT = 1
+
+
+def export_trace(trace: Trace, path: Path, *, overwrite: bool = False) -> None:
+    write_lines(path, map(json.dumps, _rows(trace)), overwrite=overwrite)
+
+
+def _rows(trace: Trace) -> Iterator[dict[str, Any]]:
+    yield {
+        "kind": KIND,
+        "format": FORMAT,
+        "synthetic": trace.synthetic,
+        "estimated": trace.estimated,
+        "block_tokens": trace.block_tokens,
+    }
+    tree = trace.prefixes
+    for request in trace.requests:
+        yield {
+            "request_id": request.id,
+            "arrival_s": request.arrival_s,
+            "prompt_tokens": request.prompt_tokens,
+            "output_tokens": request.output_tokens,
+            "priority": request.priority,
+            "segments": [[node, tree.end[node]] for node in tree.path(request.prefix_node)],
+        }
+
+
+def is_header(row: Row) -> bool:
+    return row.get("kind") == KIND
+
+
+def read(name: str, header: Row, rows: Iterable[Row], lines: Lines) -> Trace:
+    if integer(header.get("format"), "format") != FORMAT:
+        raise RowError(f"format: this release reads {FORMAT}, not {show(header['format'])}")
+    block = header.get("block_tokens")
+    block_tokens = None if block is None else token_count(block, "block_tokens")
+    collector = RowCollector(name, lines, "arrival_s", unit_s=1)
+    tree = PrefixTree()
+    known: dict[tuple[int, int], int] = {}
+    for row in rows:
+        collector.add(
+            row.get("arrival_s"),
+            token_count(row.get("prompt_tokens"), "prompt_tokens"),
+            token_count(row.get("output_tokens"), "output_tokens"),
+            _last_node(row.get("segments", []), tree, known),
+            request_id=row.get("request_id"),
+            priority=row.get("priority"),
+        )
+    return collector.finish(
+        KIND,
+        tree,
+        block_tokens=block_tokens,
+        synthetic=header.get("synthetic") is True,
+        estimated=header.get("estimated") is True,
+    )
+
+
+def _last_node(segments: object, tree: PrefixTree, known: dict[tuple[int, int], int]) -> int:
+    if not isinstance(segments, list) or any(
+        not isinstance(pair, list) or len(pair) != 2 for pair in segments
+    ):
+        raise RowError(f"segments: expected a list of [id, end] pairs, found {show(segments)}")
+    node = ROOT
+    for segment_id, segment_end in segments:
+        key, end = (node, integer(segment_id, "segments")), integer(segment_end, "segments")
+        if not tree.end[node] < end < 2**31:
+            raise RowError(f"segments: the end {end} is out of order or out of range")
+        if key not in known:
+            known[key] = tree.extend(node, end)
+        node = known[key]
+        if tree.end[node] != end:
+            raise RowError(f"segments: {key[1]} ends at {end} here and {tree.end[node]} earlier")
+    return node

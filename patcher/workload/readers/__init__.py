@@ -1,0 +1,1 @@
+"""One reader for each trace format, and the parsing that they share."""
