@@ -12,6 +12,7 @@ from patcher.errors import UserError
 # Each has a module here with `main(argv) -> int`, imported only when it runs.
 COMMANDS = {
     "patch": "rewrite an installed vLLM, or check or revert the rewrite",
+    "trace": "describe a trace or a built-in workload",
 }
 
 

@@ -1,0 +1,49 @@
+"""Describe a trace: its arrivals, lengths, conversations and reusable prefixes."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from patcher.cli.numbers import positive_int
+from patcher.cli.trace_arguments import add_trace_arguments, trace_from_arguments
+from patcher.files import check_writable
+from patcher.report.text import printable
+from patcher.report.trace_text import format_description, trace_heading
+from patcher.workload.describe import DEFAULT_THRESHOLD, describe
+from patcher.workload.native import export_trace
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    if args.export:
+        check_writable(args.export, overwrite=args.force)
+    trace = trace_from_arguments(args)
+    if args.export:
+        export_trace(trace, args.export, overwrite=args.force)
+        print(printable(f"Wrote {args.export}"), file=sys.stderr)
+    description = describe(trace, args.threshold)
+    if args.json:
+        print(json.dumps(description, indent=2))
+    else:
+        print(trace_heading(trace), format_description(description), sep="\n\n")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vllm-prefill trace", description=__doc__)
+    add_trace_arguments(parser)
+    parser.add_argument(
+        "--threshold",
+        "--long-prefill-token-threshold",
+        type=positive_int,
+        default=DEFAULT_THRESHOLD,
+        metavar="T",
+        help="count prompts of more than T tokens as long (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--export", type=Path, metavar="FILE", help="save the requests, without text, as JSONL"
+    )
+    parser.add_argument("--force", action="store_true", help="let --export replace a file")
+    return parser

@@ -1,0 +1,52 @@
+"""The arguments of every command that takes a trace."""
+
+import argparse
+
+from patcher.cli.numbers import non_negative_float, non_negative_int, positive_int
+from patcher.workload import Trace, load_trace
+from patcher.workload.builtin import WORKLOADS
+
+
+def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("trace")
+    group.add_argument(
+        "trace",
+        metavar="TRACE",
+        help=f"a JSONL or CSV file, plain or gzip, or a built-in workload: {', '.join(WORKLOADS)}",
+    )
+    group.add_argument(
+        "--tokenizer",
+        metavar="MODEL",
+        help="count text with this Hugging Face model's or folder's tokenizer (default: estimate)",
+    )
+    group.add_argument(
+        "--skip", type=non_negative_int, default=0, metavar="N", help="drop the first N requests"
+    )
+    group.add_argument("--limit", type=positive_int, metavar="N", help="then keep the first N")
+    group.add_argument(
+        "--time-scale",
+        type=non_negative_float,
+        default=1.0,
+        metavar="X",
+        help="multiply arrival times by X: 2 halves the request rate",
+    )
+    group.add_argument(
+        "--seed", type=non_negative_int, default=0, help="for a built-in workload (default: 0)"
+    )
+    group.add_argument(
+        "--trace-block-size",
+        type=positive_int,
+        metavar="TOKENS",
+        help="tokens for each of a Mooncake file's hash_ids (default: inferred)",
+    )
+
+
+def trace_from_arguments(args: argparse.Namespace, *, keep_bodies: bool = False) -> Trace:
+    trace = load_trace(
+        args.trace,
+        tokenizer=args.tokenizer,
+        seed=args.seed,
+        block_tokens=args.trace_block_size,
+        keep_bodies=keep_bodies,
+    )
+    return trace.select(args.skip, args.limit).scale_time(args.time_scale)

@@ -1,0 +1,74 @@
+"""A trace's description as text."""
+
+import textwrap
+
+from patcher.report.text import format_number, format_share, format_table, printable
+from patcher.workload.describe import Description
+from patcher.workload.spread import Spread
+from patcher.workload.trace import Trace
+
+_ESTIMATED = "Token counts are estimated from the text; pass --tokenizer for exact ones."
+
+
+def trace_heading(trace: Trace) -> str:
+    """What any command says first about its trace, assumptions included."""
+    kind = f"{trace.format}, synthetic" if trace.synthetic else trace.format
+    count = len(trace.requests)
+    lines = [
+        f"{trace.name} ({kind}): {count:,} {'request' if count == 1 else 'requests'} "
+        f"over {format_number(trace.requests[-1].arrival_s)} s",
+        *([_ESTIMATED] if trace.estimated else []),
+        *(f"Note: {note}." for note in trace.notes),
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def format_description(description: Description) -> str:
+    rows = [
+        [label, *map(format_number, (s["min"], s["p50"], s["p95"], s["max"]))]
+        for label, s in _spreads(description).items()
+    ]
+    return "\n\n".join(
+        [
+            "\n".join(f"{label:<17}{fact}" for label, fact in _facts(description).items()),
+            format_table(["", "min", "p50", "p95", "max"], rows),
+            *(textwrap.fill(sentence, 88) for sentence in description["findings"]),
+        ]
+    )
+
+
+def _facts(description: Description) -> dict[str, str]:
+    waves, conversations = description["waves"], description["conversations"]
+    prefix, long = description["reusable_prefix"], description["long"]
+    facts = {
+        "Arrivals": f"{format_number(description['requests_per_s'])} a second on average, "
+        f"{description['peak_requests_per_s']:,} in the busiest second",
+        "Waves": f"{waves['count']:,}" if waves else "none",
+        "Conversations": "not recorded",
+        "Reusable prefix": "not recorded",
+        f"Over {long['threshold']}": f"{long['by_whole_length']:,} by whole length, "
+        f"{long['by_uncached_length']:,} by uncached length",
+    }
+    if prefix:
+        blocks = f", in blocks of {prefix['block_tokens']}" if prefix["block_tokens"] > 1 else ""
+        facts["Reusable prefix"] = f"{format_share(prefix['share'])} of prompt tokens{blocks}"
+        facts["Conversations"] = (
+            f"{conversations['count']:,} of two turns or more" if conversations else "none"
+        )
+    return facts
+
+
+def _spreads(description: Description) -> dict[str, Spread]:
+    spreads = {"Prompt tokens": description["prompt_tokens"]}
+    if prefix := description["reusable_prefix"]:
+        spreads["  reusable"] = prefix["tokens"]
+        spreads["  uncached"] = description["uncached_tokens"]
+    spreads["Output tokens"] = description["output_tokens"]
+    if conversations := description["conversations"]:
+        spreads["Turns in a conversation"] = conversations["turns"]
+        spreads["Tokens added by a turn"] = conversations["growth_tokens"]
+    if waves := description["waves"]:
+        spreads["Requests in a wave"] = waves["size"]
+        spreads["Spacing in a wave, ms"] = waves["spacing_ms"]
+        spreads["Gap between waves, ms"] = waves["gap_ms"]
+    return spreads
