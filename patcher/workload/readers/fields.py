@@ -36,6 +36,11 @@ def field_name(text: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", words))
 
 
+def without_thousands_points(text: str) -> str:
+    """For files from locales with a decimal comma, where "1.234" cannot be a fraction."""
+    return text.replace(".", "") if _DOTTED.fullmatch(text.strip()) else text
+
+
 def integer(value: object, field: str) -> int:
     if type(value) is int:
         return value

@@ -16,7 +16,7 @@ def json_rows(lines: Iterable[str]) -> Iterator[Row]:
     """Each line's object, with its top-level keys in snake case."""
     for line in lines:
         line = line.strip().strip("\x1a")  # DOS tools end a file with Ctrl-Z.
-        if not line or line.startswith(("#", "//")):
+        if not line or line.startswith(("#", "//", "```")):
             continue
         if line.startswith("["):
             raise RowError("found a JSON array; write one object a line, as `jq -c '.[]'` does")

@@ -7,7 +7,12 @@ from typing import NamedTuple
 
 from patcher.errors import UserError
 from patcher.workload.prefix_tree import ROOT, PrefixTree
-from patcher.workload.readers.fields import RowError, field_name, token_count
+from patcher.workload.readers.fields import (
+    RowError,
+    field_name,
+    token_count,
+    without_thousands_points,
+)
 from patcher.workload.readers.lines import Lines
 from patcher.workload.readers.rows import RowCollector
 from patcher.workload.trace import Trace
@@ -40,6 +45,9 @@ def parse_header(line: str) -> Header | None:
                 if repeated := [f for f in fields if names.count(_letters(f)) > 1]:
                     raise RowError(f"two columns are named {repeated[0]}")
                 return Header(layout, delimiter, cells, [names.index(name) for name in wanted])
+            missing = [field for field in fields if _letters(field) not in names]
+            if len(missing) == 1 and delimiter != " ":
+                raise RowError(f"the header has no {missing[0]} column")
     return None
 
 
@@ -64,6 +72,9 @@ def read(name: str, header: Header, text: Iterable[str], lines: Lines) -> Trace:
             if "".join(cells[width:]).strip():
                 raise RowError(f"{len(cells)} cells, but the header has {width}")
             cells += [""] * (width - len(cells))
+            if header.delimiter == ";":  # Spreadsheets use it where the comma marks decimals.
+                for column in (prompt_at, output_at):
+                    cells[column] = without_thousands_points(cells[column])
             output = token_count(cells[output_at], output_field, minimum=0)
             is_failure = header.layout == _BURSTGPT and output == 0
             prompt = token_count(cells[prompt_at], prompt_field, minimum=0 if is_failure else 1)
