@@ -1,0 +1,105 @@
+"""Turn per-request records into a summary."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from statistics import fmean
+
+from patcher.extras import needs_analysis_extra
+from patcher.results.record import RequestResult
+from patcher.results.summary import (
+    DEFAULT_SHORT_TOKENS,
+    FORMAT,
+    Distribution,
+    Group,
+    Summary,
+    Throughput,
+    Times,
+)
+from patcher.results.targets import Targets
+
+with needs_analysis_extra("summarising latencies"):
+    import numpy as np
+    from numpy.typing import ArrayLike
+
+
+def summarise(
+    results: Sequence[RequestResult],
+    times: Times,
+    targets: Targets | None = None,
+    short_tokens: int = DEFAULT_SHORT_TOKENS,
+) -> Summary:
+    completed = [r for r in results if not r.failed]
+    everything = _group(results, targets)
+    total_s = _total_time_s(results)
+    preemptions = [r.preemptions for r in results if r.preemptions is not None]
+    errors = Counter(r.error or "no output" for r in results if r.failed)
+    return Summary(
+        format=FORMAT,
+        times=times,
+        requests=len(results),
+        failed=everything["failed"],
+        errors=dict(errors.most_common()),
+        total_time_s=total_s,
+        throughput=_throughput(completed, total_s) if total_s else None,
+        cache_hit_share=_cache_hit_share(completed),
+        preemptions=sum(preemptions) if preemptions else None,
+        targets=asdict(targets) if targets else None,
+        inside_targets=everything["inside_targets"],
+        score=everything["score"],
+        short_tokens=short_tokens,
+        all=everything,
+        short=_group([r for r in results if r.prompt_tokens <= short_tokens], targets),
+        long=_group([r for r in results if r.prompt_tokens > short_tokens], targets),
+    )
+
+
+def distribution(values: ArrayLike) -> Distribution | None:
+    """Percentiles interpolate linearly, as those of `vllm bench serve` do."""
+    samples = np.asarray(values, dtype=np.float64)
+    if not samples.size:
+        return None
+    figures = (samples.mean(), *np.percentile(samples, [50, 90, 95, 99, 100]))
+    mean, p50, p90, p95, p99, largest = (round(float(figure), 3) for figure in figures)
+    return Distribution(mean=mean, p50=p50, p90=p90, p95=p95, p99=p99, max=largest)
+
+
+def _group(results: Sequence[RequestResult], targets: Targets | None) -> Group:
+    completed = [r for r in results if not r.failed]
+    gaps_s = np.concatenate([np.empty(0), *(np.asarray(r.gaps_s) for r in completed)])
+    return Group(
+        requests=len(results),
+        failed=len(results) - len(completed),
+        ttft_ms=distribution(_known(r.ttft_ms for r in completed)),
+        itl_ms=distribution(gaps_s * 1000),
+        tpot_ms=distribution(_known(r.tpot_ms for r in completed)),
+        inside_targets=fmean(map(targets.is_met, results)) if targets and results else None,
+        score=fmean(map(targets.score, results)) if targets and results else None,
+    )
+
+
+def _known(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def _total_time_s(results: Sequence[RequestResult]) -> float:
+    if not results:
+        return 0.0
+    end_s = max(r.arrival_s if r.finish_s is None else r.finish_s for r in results)
+    return round(end_s - min(r.arrival_s for r in results), 6)
+
+
+def _throughput(completed: Sequence[RequestResult], total_s: float) -> Throughput:
+    return Throughput(
+        requests_per_s=len(completed) / total_s,
+        prompt_tokens_per_s=sum(r.prompt_tokens for r in completed) / total_s,
+        output_tokens_per_s=sum(r.output_tokens for r in completed) / total_s,
+    )
+
+
+def _cache_hit_share(completed: Sequence[RequestResult]) -> float | None:
+    # Some servers report cached tokens only where there are any, so a silent request had none.
+    if all(r.cached_tokens is None for r in completed):
+        return None
+    prompt_tokens = sum(r.prompt_tokens for r in completed)
+    return sum(r.cached_tokens or 0 for r in completed) / max(prompt_tokens, 1)

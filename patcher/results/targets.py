@@ -1,0 +1,65 @@
+"""Latency targets, and how well a request meets them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from patcher.errors import UserError
+from patcher.results.record import RequestResult
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A request's TTFT limit is `ttft_ms` plus `alone_multiple` times its time alone."""
+
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    alone_multiple: float = 0.0
+    ttft_ideal_ms: float = 0.0  # At or under the ideals, the score is full.
+    tpot_ideal_ms: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if value is not None and not 0 <= value < math.inf:
+                raise UserError(f"the target {name} must be a number, 0 or more, not {value}")
+        if self.ttft_ms is None and (self.alone_multiple or self.ttft_ideal_ms):
+            raise UserError("an ideal TTFT or a multiple of the time alone needs a TTFT limit")
+        if self.tpot_ms is None and self.tpot_ideal_ms:
+            raise UserError("an ideal TPOT needs a TPOT limit")
+        if self.ttft_ms is None and self.tpot_ms is None:
+            raise UserError("targets need a TTFT limit, a TPOT limit or both")
+        for metric, ideal, limit in (
+            ("TTFT", self.ttft_ideal_ms, self.ttft_ms),
+            ("TPOT", self.tpot_ideal_ms, self.tpot_ms),
+        ):
+            if limit is not None and ideal >= limit:
+                raise UserError(f"the {metric} limit, {limit:g} ms, must be above {ideal:g} ms")
+
+    def is_met(self, result: RequestResult) -> bool:
+        return not result.failed and all(x <= limit for x, _, limit in self._measures(result))
+
+    def score(self, result: RequestResult) -> float:
+        """The mean over the limits of clamp((limit - x) / (limit - ideal))², or 0 if failed."""
+        if result.failed:
+            return 0.0
+        grades = [
+            min(max((limit - x) / (limit - ideal), 0.0), 1.0) ** 2
+            for x, ideal, limit in self._measures(result)
+        ]
+        return sum(grades) / len(grades)
+
+    def _measures(self, result: RequestResult) -> Iterator[tuple[float, float, float]]:
+        """(value, ideal, limit) for each limit that is set. One token alone meets any TPOT."""
+        if self.ttft_ms is not None:
+            if self.alone_multiple and result.alone_s is None:
+                raise UserError("the TTFT target needs each request's time alone, which is unknown")
+            allowance_ms = self.alone_multiple * (result.alone_s or 0.0) * 1000
+            yield result.ttft_ms or 0.0, self.ttft_ideal_ms, self.ttft_ms + allowance_ms
+        if self.tpot_ms is not None:
+            yield result.tpot_ms or 0.0, self.tpot_ideal_ms, self.tpot_ms
+
+
+# The targets that go with a built-in workload, where the user gives none.
+WORKLOAD_TARGETS = {
+    "trace-round1": Targets(ttft_ms=1500, tpot_ms=45, ttft_ideal_ms=100, tpot_ideal_ms=20),
+}
