@@ -14,6 +14,7 @@ COMMANDS = {
     "patch": "rewrite an installed vLLM, or check or revert the rewrite",
     "serve": "resolve the knobs from variables and a profile, then exec `vllm serve`",
     "health": "ask the running server whether it is healthy",
+    "trace": "describe a trace or a built-in workload",
 }
 
 
