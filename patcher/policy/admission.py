@@ -9,7 +9,6 @@ from .cache import CacheView
 from .claims import Claim, Cutter
 from .queues import Queues, is_ready
 from .reasons import Reason
-from .step import Step
 from .ticket import Request, Scheduler, ticket_of
 
 ANY_LENGTH = math.inf

@@ -206,11 +206,12 @@ class PrefillPolicy:
 
     def _settle(self, claim: Claim, tokens: int, step_number: int) -> None:
         ticket = claim.ticket
+        if self._throttled and not tokens:
+            return  # nobody's turn: every prompt was held back alike
         ticket.starved = not tokens and not claim.is_divisible
         if tokens:
             ticket.rest = ticket.rest_until = 0
         elif claim.approved:
             ticket.kv_margin += 1
-        elif claim.tokens and not self._throttled:
-            if claim.running or claim.request in self._unanswered:
-                ticket.decline(step_number)
+        elif claim.tokens and (claim.running or claim.request in self._unanswered):
+            ticket.decline(step_number)
