@@ -15,6 +15,9 @@ COMMANDS = {
     "serve": "resolve the knobs from variables and a profile, then exec `vllm serve`",
     "health": "ask the running server whether it is healthy",
     "trace": "describe a trace or a built-in workload",
+    "simulate": "compare settings with stock on vLLM's real scheduler, in modelled time",
+    "explain": "show step by step who got tokens and what stopped the others",
+    "setup": "install what simulate needs to run vLLM's scheduler without a GPU",
 }
 
 

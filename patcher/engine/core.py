@@ -63,9 +63,8 @@ class Engine:
         if "sampling_params" not in fields:
             fields["sampling_params"] = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
         fields.setdefault("pooling_params", None)
-        request = Request(
-            request_id, prompt, block_hasher=self._core.request_block_hasher, **fields
-        )
+        fields.setdefault("block_hasher", self._core.request_block_hasher)
+        request = Request(request_id, prompt, **fields)
         self.scheduler.add_request(request)
         return request
 

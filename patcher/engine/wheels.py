@@ -31,7 +31,7 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
     if target.is_dir():
         return target
     try:
-        with _locked(target), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        with locked(target), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             if not target.is_dir():
                 folder = Path(scratch, "build")
                 folder.mkdir()
@@ -44,6 +44,11 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
     return target
 
 
+def is_useful(name: str, size: int) -> bool:
+    """Whether a file of vLLM's is needed to run its scheduler."""
+    return size <= _LARGEST_USEFUL_FILE and not name.endswith(_BINARY_SUFFIXES)
+
+
 def stock_tree(version: str) -> Path:
     """A folder that holds the release's `vllm` package and its metadata. Never change it."""
     if not re.fullmatch(r"\d+(\.\w+)+", version):
@@ -51,12 +56,7 @@ def stock_tree(version: str) -> Path:
 
     def build(folder: Path) -> None:
         with download(f"vllm=={version}") as wheel:
-            wanted = [
-                member
-                for member in wheel.infolist()
-                if member.file_size <= _LARGEST_USEFUL_FILE
-                and not member.filename.endswith(_BINARY_SUFFIXES)
-            ]
+            wanted = [m for m in wheel.infolist() if is_useful(m.filename, m.file_size)]
             wheel.extractall(folder, wanted)
 
     return cached(f"trees/vllm-{version}", build)
@@ -93,7 +93,7 @@ def copy_tree(source: Path, target: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(target: Path) -> Iterator[None]:
+def locked(target: Path) -> Iterator[None]:
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.with_name(f"{target.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

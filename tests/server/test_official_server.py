@@ -1,4 +1,4 @@
-"""The whole official server, async, through preemptions and disconnects. Only the model is absent."""
+"""The official server, without a model, through preemptions and disconnects."""
 
 import json
 import sys

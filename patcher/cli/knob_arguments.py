@@ -1,0 +1,25 @@
+"""The knobs of `serve`, for the commands that simulate it."""
+
+import argparse
+import os
+import sys
+
+from patcher.knobs.resolve import resolve
+from patcher.knobs.settings import Settings
+from patcher.knobs.table import KNOBS
+from patcher.report.text import printable
+
+
+def add_knob_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("knobs, as for serve: flags, then variables, then a profile")
+    group.add_argument("--profile", help="a profile's name or path (default: $PROFILE)")
+    for knob in KNOBS:
+        spellings = dict.fromkeys((knob.flag, f"--{knob.name}"))
+        group.add_argument(*spellings, metavar="VALUE", help=knob.meaning.replace("%", "%%"))
+
+
+def settings_from_arguments(args: argparse.Namespace) -> Settings:
+    settings = resolve(vars(args), os.environ, args.profile)
+    for note in settings.notes:
+        print(printable(f"note: {note}"), file=sys.stderr)
+    return settings

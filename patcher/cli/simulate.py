@@ -1,0 +1,79 @@
+"""Compare settings with stock vLLM on its real scheduler. Times are modelled."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from patcher.cli.knob_arguments import add_knob_arguments, settings_from_arguments
+from patcher.cli.machine_arguments import (
+    add_machine_arguments,
+    engine_options,
+    machine_from_arguments,
+)
+from patcher.cli.progress import progress_bar
+from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
+from patcher.cli.trace_arguments import add_trace_arguments, trace_from_arguments
+from patcher.report.comparison import format_comparison
+from patcher.report.simulation_text import format_knobs, modelled_notice
+from patcher.report.text import printable
+from patcher.report.trace_text import trace_heading
+from patcher.results.summarise import summarise
+from patcher.sim.comparison import settings_to_compare
+from patcher.sim.job import job_for
+from patcher.sim.simulator import Simulator
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    compared = settings_to_compare(settings_from_arguments(args), args.compare)
+    machine, targets = machine_from_arguments(args), targets_from_arguments(args)
+    trace = trace_from_arguments(args)
+    jobs = [job_for(trace, machine, each, **engine_options(args)) for each in compared.values()]
+    with (
+        Simulator(args.vllm) as simulator,
+        progress_bar(len(jobs) * len(trace.requests), "requests") as bar,
+    ):
+        runs = dict(zip(compared, simulator.run_all(jobs, bar.update), strict=True))
+    summaries = {
+        name: summarise(run.results, "modelled", targets, args.short_tokens)
+        for name, run in runs.items()
+    }
+    if args.json:
+        report = {
+            "format": 1,
+            "times": "modelled",
+            "vllm_version": simulator.version,
+            "trace": {"name": trace.name, "synthetic": trace.synthetic},
+            "machine": asdict(machine),
+            "runs": [
+                {"name": name, "policy": each.policy, "knobs": each.values(), **summaries[name]}
+                for name, each in compared.items()
+            ],
+        }
+        print(json.dumps(report, indent=2))
+        return 0
+    print(trace_heading(trace), modelled_notice(simulator.version, machine.name), "", sep="\n")
+    for name, each in compared.items():
+        print(printable(f"{name}: {format_knobs(each.values())}"))
+    print("", format_comparison(summaries), sep="\n")
+    for name, summary in summaries.items():
+        for error, count in summary["errors"].items():
+            print(printable(f"{name}: {count:,} failed: {error}"))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vllm-prefill simulate", description=__doc__)
+    add_trace_arguments(parser)
+    add_knob_arguments(parser)
+    add_machine_arguments(parser)
+    add_target_arguments(parser)
+    parser.add_argument(
+        "--compare",
+        action="append",
+        default=[],
+        metavar="SETTING",
+        help="add a column: a profile, variables, or both, as in 'mixed MAX_NUM_SEQS=32'",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser

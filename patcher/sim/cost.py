@@ -1,0 +1,53 @@
+"""How long a step takes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from patcher.engine.shape import ModelShape
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """Each part of a step is bound by compute or by memory, whichever is slower."""
+
+    step_overhead_ms: float
+    weight_read_ms: float
+    per_token_us: float
+    per_attention_pair_ns: float
+    per_cached_token_ns: float
+
+    def step_seconds(self, tokens: Iterable[int], context: Iterable[int]) -> float:
+        """For requests that each add `tokens` to a `context` already in the cache."""
+        per_pair, per_cached = self.per_attention_pair_ns, self.per_cached_token_ns
+        total = 0
+        attention_ns = 0.0
+        for new, old in zip(tokens, context, strict=True):
+            total += new
+            compute, read = per_pair * new * (old + new / 2), per_cached * (old + new)
+            attention_ns += compute if compute > read else read
+        layers_ms = max(self.weight_read_ms, self.per_token_us * total / 1e3)
+        return (self.step_overhead_ms + layers_ms) / 1e3 + attention_ns / 1e9
+
+    def scaled(self, factor: float) -> "CostModel":
+        """The same machine, `factor` times slower."""
+        return CostModel(*(factor * value for value in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A model on a device."""
+
+    name: str
+    cost: CostModel
+    shape: ModelShape
+    # What vLLM would choose on this device when the knobs are unset.
+    default_budget: int = 8192
+    default_sequences: int = 256
+
+
+# Roughly an 8B dense model in bfloat16 on one H100.
+REFERENCE = Machine("reference", CostModel(1.5, 5.7, 24.6, 1.05, 47.0), ModelShape())
+REFERENCE_HYBRID = Machine(
+    "reference-hybrid", REFERENCE.cost, ModelShape(hybrid=True, block_size=1072)
+)
+BUILT_IN = {machine.name: machine for machine in (REFERENCE, REFERENCE_HYBRID)}

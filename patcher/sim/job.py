@@ -1,0 +1,76 @@
+"""What goes to a worker, and what comes back."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from patcher.knobs.settings import Settings
+from patcher.knobs.table import CAPTURE_SIZE, KNOBS
+from patcher.results.record import RequestResult
+from patcher.sim.cost import Machine
+from patcher.workload.trace import Trace
+
+
+@dataclass(frozen=True)
+class Window:
+    """Which steps to record: `count` of them, from `start_s`."""
+
+    start_s: float = 0.0
+    count: int = 20
+
+
+@dataclass(frozen=True)
+class Job:
+    trace: Trace
+    machine: Machine
+    # Passed to vLLM's EngineArgs, so any of its scheduling options may be among them.
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    patched: bool = False
+    window: Window | None = None
+    # Counts decode batches by size and by KV blocks of this many tokens.
+    decode_block_size: int | None = None
+
+
+def job_for(trace: Trace, machine: Machine, settings: Settings, **arguments: object) -> Job:
+    """Runs what `serve` would. Without a policy that is the unpatched source."""
+    patched = settings.policy != "stock"
+    chosen = {
+        knob: setting
+        for knob in KNOBS
+        if (setting := settings.get(knob))
+        and knob is not CAPTURE_SIZE  # CUDA graphs are not modelled
+        and (patched or not knob.patch_only)
+    }
+    arguments |= {knob.name: setting.value for knob, setting in chosen.items()}
+    if patched:
+        from_profile = (knob.name for knob, setting in chosen.items() if not setting.explicit)
+        arguments["prefill_profile_knobs"] = ",".join(from_profile)
+    return Job(trace, machine, arguments, patched)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    request: str
+    tokens: int
+    context: int
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    number: int
+    scheduled_s: float
+    duration_s: float
+    decodes: int
+    chunks: list[Chunk]
+    # The policy's reason for each prompt that got nothing. Stock gives none.
+    passed_over: dict[str, str | None]
+
+
+@dataclass
+class Run:
+    results: list[RequestResult]
+    budget: int
+    steps: int = 0
+    step_records: list[StepRecord] = field(default_factory=list)
+    decode_batches: Counter[tuple[int, int]] = field(default_factory=Counter)
