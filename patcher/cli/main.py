@@ -13,6 +13,7 @@ from patcher.errors import UserError
 COMMANDS = {
     "patch": "rewrite an installed vLLM, or check or revert the rewrite",
     "trace": "describe a trace or a built-in workload",
+    "replay": "send a trace to a live server and measure its latencies",
 }
 
 

@@ -27,3 +27,8 @@ positive_int = _checked(int, lambda value: value > 0, "a whole number above 0")
 non_negative_int = _checked(int, lambda value: value >= 0, "a whole number, 0 or more")
 positive_float = _checked(float, lambda value: value > 0, "a number above 0")
 non_negative_float = _checked(float, lambda value: value >= 0, "a number, 0 or more")
+share = _checked(
+    lambda text: float(f"{text[:-1]}e-2" if text.endswith("%") else text),
+    lambda value: 0 <= value <= 1,
+    "a share, as 0.95 or 95%",
+)

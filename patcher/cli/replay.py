@@ -1,0 +1,88 @@
+"""Send a trace to a live OpenAI-compatible server at its recorded times, and measure it."""
+
+import argparse
+import asyncio
+import json
+import secrets
+import signal
+import sys
+from functools import partial
+
+from patcher.cli.numbers import non_negative_int, share
+from patcher.cli.server_arguments import add_server_arguments, server_from_arguments
+from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
+from patcher.cli.trace_arguments import add_trace_arguments, trace_from_arguments
+from patcher.client.outcome import gate_failure, replay_details
+from patcher.client.payloads import request_payload
+from patcher.client.replay import Replay, replay
+from patcher.client.server import Server
+from patcher.extras import needs_analysis_extra
+from patcher.report.replay_text import format_replay
+from patcher.report.trace_text import trace_heading
+from patcher.results.summarise import summarise
+from patcher.workload import PromptBuilder, Trace
+
+with needs_analysis_extra("the progress bar"):
+    from tqdm import tqdm
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    targets, server = targets_from_arguments(args), server_from_arguments(args)
+    trace = trace_from_arguments(args, keep_bodies=True)
+    print(trace_heading(trace), end="\n\n", file=sys.stderr if args.json else None, flush=True)
+    model, run = asyncio.run(_run(args, trace, server))
+    summary = summarise(run.results, "measured", targets, args.short_tokens)
+    details = replay_details(run, trace, server.url, model, args.prompt_seed)
+    if args.json:
+        source = {"name": trace.name, "synthetic": trace.synthetic, "estimated": trace.estimated}
+        print(json.dumps({**summary, "trace": source, "replay": details}, indent=2))
+    else:
+        print(format_replay(summary, details))
+    if run.interrupted:
+        return 128 + signal.SIGINT
+    if failure := gate_failure(summary, args.fail_under):
+        print(f"vllm-prefill replay: {failure}", file=sys.stderr)
+        return 1
+    return 0
+
+
+async def _run(args: argparse.Namespace, trace: Trace, server: Server) -> tuple[str, Replay]:
+    prompts = PromptBuilder(trace, args.token_range, args.prompt_seed)
+    async with server:
+        model = args.model or await server.default_model()
+        payload_of = partial(
+            request_payload, model=model, prompts=prompts, ignore_eos=args.ignore_eos
+        )
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        with tqdm(total=len(trace.requests), unit="request", disable=None, leave=False) as bar:
+            return model, await replay(trace, server, payload_of, stop, lambda _: bar.update())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vllm-prefill replay", description=__doc__)
+    add_trace_arguments(parser)
+    add_server_arguments(parser)
+    add_target_arguments(parser, time_alone=False)
+    parser.add_argument(
+        "--fail-under",
+        type=share,
+        metavar="SHARE",
+        help="exit 1 if a smaller share is inside the targets, or without targets, completes",
+    )
+    parser.add_argument(
+        "--ignore-eos",
+        action="store_true",
+        help="make logged requests run to their max_tokens, as token prompts always do",
+    )
+    parser.add_argument(
+        "--prompt-seed",
+        type=non_negative_int,
+        default=secrets.randbelow(2**31),
+        metavar="N",
+        help="seed of token prompts (default: a new one, so that no run warms the next's cache)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser

@@ -1,0 +1,1 @@
+"""Requests to a live OpenAI-compatible server. Needs the analysis extra."""

@@ -1,0 +1,46 @@
+"""What a replay adds to the summary that it shares with a simulation."""
+
+from typing import TypedDict
+
+from patcher.client.replay import Replay
+from patcher.results import Summary
+from patcher.results.summarise import distribution
+from patcher.results.summary import Distribution
+from patcher.workload import Trace
+
+
+class ReplayDetails(TypedDict):
+    url: str
+    model: str
+    prompt_seed: int
+    interrupted: bool
+    not_sent: int
+    cut_short: int
+    send_lag_ms: Distribution | None
+
+
+def replay_details(
+    run: Replay, trace: Trace, url: str, model: str, prompt_seed: int
+) -> ReplayDetails:
+    return ReplayDetails(
+        url=url,
+        model=model,
+        prompt_seed=prompt_seed,
+        interrupted=run.interrupted,
+        not_sent=len(trace.requests) - len(run.results),
+        cut_short=run.cut_short,
+        send_lag_ms=distribution([lag * 1000 for lag in run.send_lags_s]),
+    )
+
+
+def gate_failure(summary: Summary, fail_under: float | None) -> str | None:
+    """Why the run should fail a CI job, if it should."""
+    completed = summary["requests"] - summary["failed"]
+    if not completed:
+        return "no request completed"
+    inside = summary["inside_targets"]
+    share = completed / summary["requests"] if inside is None else inside
+    if fail_under is None or share >= fail_under:
+        return None
+    outcome = "completed" if inside is None else "were inside the targets"
+    return f"{share:.2%} of requests {outcome}, under the required {fail_under:.2%}"

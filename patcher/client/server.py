@@ -1,0 +1,122 @@
+"""A connection to an OpenAI-compatible server."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+from urllib.parse import urlsplit
+
+from patcher.client.events import CompletionStream, StreamError, error_message
+from patcher.client.payloads import Payload
+from patcher.errors import UserError
+from patcher.extras import needs_analysis_extra
+from patcher.results import RequestResult
+
+with needs_analysis_extra("talking to a server"):
+    import aiohttp
+
+_MAX_ERROR_BYTES = 65_536
+_MAX_ERROR_CHARACTERS = 300
+_MODELS_TIMEOUT_S = 30
+_KEEP_ALIVE_S = 2  # Under vLLM's 5 s, so that no request goes out on a closing connection.
+
+
+class Server:
+    """Use as `async with Server(url) as server`. Redirects are never followed."""
+
+    def __init__(self, url: str, api_key: str | None = None, timeout_s: float = 600) -> None:
+        self.url = _base_url(url)
+        self._api_key = (api_key or "").strip()
+        if not (self._api_key.isascii() and self._api_key.isprintable()):
+            raise UserError("the API key has characters that an HTTP header cannot carry")
+        self._timeout_s = timeout_s
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            # A limit on connections would queue requests here, and close the loop.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            timeout=aiohttp.ClientTimeout(total=self._timeout_s),
+            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else {},
+            # Compression would hold tokens back, and a sticky cookie pin all to one replica.
+            skip_auto_headers=["Accept-Encoding"],
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def default_model(self) -> str:
+        url = f"{self.url}/v1/models"
+        timeout_s = min(self._timeout_s, _MODELS_TIMEOUT_S)
+        timeout = aiohttp.ClientTimeout(total=timeout_s)
+        try:
+            async with self._session.get(url, allow_redirects=False, timeout=timeout) as response:
+                await _check_status(response)
+                return str((await response.json(content_type=None))["data"][0]["id"])
+        except (StreamError, aiohttp.ClientError, OSError) as error:
+            raise UserError(f"cannot list {url}: {self._cause(error, timeout_s)}") from error
+        except (ValueError, LookupError, TypeError) as error:
+            raise UserError(f"{url} lists no model; check the URL, or pass --model") from error
+
+    async def stream(
+        self, payload: Payload, result: RequestResult, clock: Callable[[], float]
+    ) -> None:
+        """Send one request, and fill in `result` on `clock`. A failure becomes its `error`."""
+        stream = CompletionStream(result)
+        try:
+            async with self._session.post(
+                self.url + payload.path,
+                data=payload.body,
+                headers={"Content-Type": "application/json"},
+                allow_redirects=False,
+            ) as response:
+                await _check_status(response)
+                if response.content_type != "text/event-stream":
+                    raise StreamError(f"the answer is {response.content_type}, not a stream")
+                async for data in response.content.iter_any():
+                    stream.feed(data, clock())
+            stream.close(clock())
+        except (StreamError, aiohttp.ClientError, OSError) as error:
+            result.error, result.finish_s = self._cause(error, self._timeout_s), clock()
+
+    def _cause(self, error: Exception, timeout_s: float) -> str:
+        if isinstance(error, TimeoutError):
+            return f"timed out after {timeout_s:g} s"
+        if isinstance(error, aiohttp.ClientPayloadError):
+            return "the stream broke"
+        cause = str(error) or type(error).__name__
+        if self._api_key:  # Some gateways echo a key that they refuse.
+            cause = cause.replace(self._api_key, "[API key]")
+        cause = cause[:_MAX_ERROR_CHARACTERS]
+        return cause if cause.isprintable() else ascii(cause)[1:-1]
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status == 200:
+        return
+    text = (await response.content.read(_MAX_ERROR_BYTES)).decode(errors="replace")
+    body: object = text or response.reason
+    with suppress(ValueError, RecursionError):
+        body = json.loads(text)
+    hint = " (check the API key)" if response.status in (401, 403) else ""
+    raise StreamError(f"HTTP {response.status}{hint}: {error_message(body)}")
+
+
+def _base_url(url: str) -> str:
+    problem = "the URL must look like http://HOST:PORT, with no query"
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise UserError(problem)
+    except ValueError as error:
+        raise UserError(problem) from error
+    if parts.query or parts.fragment:
+        raise UserError(problem)
+    if "@" in parts.netloc:
+        raise UserError("the URL holds credentials; give an API key in the environment instead")
+    base = parts.geturl().rstrip("/")
+    for ending in ("/v1/chat/completions", "/v1/completions", "/v1"):
+        if parts.path.rstrip("/").endswith(ending):
+            return base.removesuffix(ending)
+    return base

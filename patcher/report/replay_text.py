@@ -1,0 +1,33 @@
+"""A replay's result as text."""
+
+from collections.abc import Iterator
+
+from patcher.client.outcome import ReplayDetails
+from patcher.report.comparison import format_comparison
+from patcher.report.text import format_number, printable
+from patcher.results import Summary
+
+_ERRORS_SHOWN = 5
+_NOTABLE_LAG_MS = 50
+
+
+def format_replay(summary: Summary, details: ReplayDetails) -> str:
+    remarks = "\n".join(map(printable, _remarks(summary, details)))
+    return f"{format_comparison({details['model']: summary})}\n\n{remarks}"
+
+
+def _remarks(summary: Summary, details: ReplayDetails) -> Iterator[str]:
+    if details["interrupted"]:
+        yield f"Interrupted: this result is partial. Requests not sent: {details['not_sent']:,}."
+    if lag := details["send_lag_ms"]:
+        p50, p99, most = map(format_number, (lag["p50"], lag["p99"], lag["max"]))
+        yield f"Send lag, included in TTFT: p50 {p50} ms, p99 {p99} ms, max {most} ms."
+        if lag["p99"] > _NOTABLE_LAG_MS:
+            yield "This client fell behind the trace; give it a core of its own."
+    if details["cut_short"]:
+        yield f"Answers shorter than the trace's: {details['cut_short']:,}."
+    errors = list(summary["errors"].items())
+    for cause, count in errors[:_ERRORS_SHOWN]:
+        yield f"{count:,} failed: {cause}"
+    if others := sum(count for _, count in errors[_ERRORS_SHOWN:]):
+        yield f"{others:,} failed for other causes, which --json lists."

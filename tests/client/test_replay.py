@@ -1,0 +1,179 @@
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from patcher.cli.main import main
+from patcher.client.server import Server
+from patcher.errors import UserError
+from tests.client.conftest import complete, open_stream, token
+from tests.workload.samples import chat, jsonl, logged, mooncake, shared_lengths
+
+TWO = jsonl(mooncake(0, 600, [0, 1], output=2), mooncake(0, 700, [0, 2], output=3))
+
+
+@pytest.fixture
+def replay(server, tmp_path, capsys):
+    def run(content, *options):
+        (tmp_path / "trace").write_text(content)
+        code = main(["replay", str(tmp_path / "trace"), "--url", server.url, *options])
+        output = capsys.readouterr()
+        return code, json.loads(output.out) if "--json" in options else output.out + output.err
+
+    return run
+
+
+def test_lengths_become_token_prompts_that_share_their_prefix(server, replay):
+    code, summary = replay(TWO, "--json", "--token-range", "5:50")
+    assert (code, summary["format"], summary["times"], summary["failed"]) == (0, 1, "measured", 0)
+    assert {path for path, _ in server.received} == {"/v1/completions"}
+    bodies = sorted((body for _, body in server.received), key=lambda body: body["max_tokens"])
+    assert [(len(b["prompt"]), b["max_tokens"]) for b in bodies] == [(600, 2), (700, 3)]
+    assert all(b["ignore_eos"] and b["stream"] and b["model"] == "served" for b in bodies)
+    assert shared_lengths([b["prompt"] for b in bodies]) == [512]
+    assert set(bodies[0]["prompt"]) <= set(range(5, 50))
+
+
+def test_a_run_repeats_earlier_prompts_only_if_given_their_seed(server, replay):
+    _, first = replay(TWO, "--json", "--limit", "1")
+    replay(TWO, "--limit", "1")
+    replay(TWO, "--limit", "1", "--prompt-seed", str(first["replay"]["prompt_seed"]))
+    a, b, c = (body["prompt"] for _, body in server.received)
+    assert a == c != b
+
+
+def test_a_log_is_sent_as_it_was(server, replay):
+    body = chat([{"type": "text", "text": "héllo"}], temperature=0.3, priority=2)
+    code, text = replay(jsonl(logged(0, body)), "--model", "mine")
+    streaming = {"model": "mine", "stream": True, "stream_options": {"include_usage": True}}
+    assert server.received == [("/v1/chat/completions", body | streaming)]
+    assert code == 0
+    assert "measured" in text
+
+
+def test_no_request_waits_for_an_answer_or_leaves_early(server, replay):
+    all_arrived = asyncio.Event()
+
+    async def answer_once_all_arrived(request, body):
+        if len(server.received) == 151:
+            all_arrived.set()
+        await all_arrived.wait()
+        return await complete(request, body)
+
+    server.answer = answer_once_all_arrived
+    start = time.perf_counter()
+    rows = [*[mooncake(0, 9, [])] * 150, mooncake(1000, 9, [])]
+    _, summary = replay(jsonl(*rows), "--json", "--timeout", "20")
+    assert (summary["requests"], summary["failed"]) == (151, 0)
+    assert server.times[-1] - start >= 1
+    assert summary["all"]["ttft_ms"]["p50"] >= 1000
+
+
+async def http_error(request):
+    return web.json_response({"error": {"message": "too\x1b[2J long"}}, status=400)
+
+
+async def redirect(request):
+    return web.Response(status=307, headers={"Location": "/v1/elsewhere"})
+
+
+async def not_streamed(request):
+    return web.json_response({"choices": [{"text": "a"}]})
+
+
+async def broken(request):
+    response = await open_stream(request)
+    await response.write(token())
+    request.transport.close()
+    return response
+
+
+async def stalled(request):
+    await (await open_stream(request)).write(token())
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(
+    ("fail", "cause"),
+    [
+        (http_error, "HTTP 400: too\\x1b[2J long"),
+        (redirect, "HTTP 307: Temporary Redirect"),
+        (not_streamed, "the answer is application/json, not a stream"),
+        (broken, "the stream broke"),
+        (stalled, "timed out after 2 s"),
+    ],
+)
+def test_a_failure_is_never_a_fast_request(server, replay, fail, cause):
+    server.answer = lambda r, body: fail(r) if body["max_tokens"] == 2 else complete(r, body)
+    options = ["--timeout", "2", "--ttft-ms", "1e6", "--short-tokens", "600"]
+    code, summary = replay(TWO, "--json", "--fail-under", "51%", *options)
+    assert (code, summary["errors"], summary["inside_targets"]) == (1, {cause: 1}, 0.5)
+    assert summary["short"]["ttft_ms"] is None
+    assert len(server.received) == 2
+
+
+def test_the_gate(server, replay):
+    assert replay(TWO, "--fail-under", "1", "--ttft-ms", "1e6")[0] == 0
+    code, text = replay(TWO, "--fail-under", "0.5", "--ttft-ms", "1e-6")
+    assert code == 1
+    assert "0.00% of requests were inside the targets, under the required 50.00%" in text
+    server.answer = lambda request, _: http_error(request)
+    code, text = replay(TWO)
+    assert code == 1
+    assert "2 failed: HTTP 400" in text
+
+
+def test_the_api_key_is_sent_and_never_shown(server, replay, monkeypatch):
+    server.api_key = "right-key"
+    monkeypatch.setenv("VLLM_API_KEY", "wrong-key")
+    code, text = replay(TWO)
+    assert code == 2
+    assert "HTTP 401 (check the API key)" in text
+    assert "wrong-key" not in text
+    monkeypatch.setenv("OTHER", "right-key")
+    assert replay(TWO, "--api-key-env", "OTHER")[0] == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_keeps_the_partial_result(server, tmp_path, number):
+    in_flight = threading.Event()
+
+    def answer(request, body):
+        if body["max_tokens"] == 1:
+            return complete(request, body)
+        in_flight.set()
+        return stalled(request)
+
+    server.answer = answer
+    rows = [mooncake(0, 9, [], output=1), mooncake(1000, 9, []), mooncake(10**7, 9, [])]
+    (tmp_path / "trace").write_text(jsonl(*rows))
+    arguments = ["replay", str(tmp_path / "trace"), "--url", server.url, "--json"]
+    command, root = [sys.executable, "-m", "patcher", *arguments], Path(__file__).parents[2]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE) as process:
+        try:
+            assert in_flight.wait(60)
+            process.send_signal(number)
+            summary = json.loads(process.communicate(timeout=60)[0])
+        finally:
+            process.kill()
+    assert (process.returncode, summary["requests"]) == (130, 2)
+    assert summary["errors"] == {"interrupted": 1}
+    assert (summary["replay"]["interrupted"], summary["replay"]["not_sent"]) == (True, 1)
+
+
+def test_urls(server):
+    for ending in ("", "/", "/v1/", "/v1/chat/completions"):
+        assert Server(server.url + ending).url == server.url
+    address = server.url.removeprefix("http://")
+    for bad in (address, f"ftp://{address}", f"{server.url}x", f"http://a:b@{address}"):
+        with pytest.raises(UserError, match="the URL"):
+            Server(bad)
+    with pytest.raises(SystemExit):
+        main(["replay", "mixed"])
