@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
-from .backlog import Backlog, Hold, Shelf
+from .backlog import Backlog, Hold, Rank, Shelf
 from .cache import CacheView
 from .claims import Claim, Cutter
 from .queues import Queues, is_ready
@@ -30,8 +30,10 @@ class Admission:
         self._blocks_taken = 0
         self._finished_seen = 0
 
-    def draw(self, short_limit: float, long_limit: float) -> Claim | None:
-        """The next request in order that may start now.
+    def draw(
+        self, short_limit: float, long_limit: float, before: Rank | None = None
+    ) -> Claim | None:
+        """The next request in order that may start now, if it ranks `before` that.
 
         A limit is ANY_LENGTH where that class may be left part-way through its prompt.
         Otherwise only a prompt that finishes within so many tokens qualifies.
@@ -39,7 +41,7 @@ class Admission:
         step = self._step
         if step.closed is not None or not (short_limit or long_limit):
             return None
-        for request in self._candidates(short_limit, long_limit):
+        for request in self._candidates(short_limit, long_limit, before):
             if self._admitted >= self._seats:
                 step.closed = Reason.SEQUENCES
                 return None
@@ -59,7 +61,9 @@ class Admission:
             return claim
         return None
 
-    def _candidates(self, short_limit: float, long_limit: float) -> Iterator[Request]:
+    def _candidates(
+        self, short_limit: float, long_limit: float, before: Rank | None
+    ) -> Iterator[Request]:
         def qualifies(request: Request) -> bool:
             ticket = ticket_of(request)
             left: int = max(1, request.num_tokens - ticket.cached)
@@ -71,7 +75,9 @@ class Admission:
         self._note_finished()
         shelves: tuple[Shelf, ...] = (self._backlog.short, self._backlog.long)
         while heads := [shelf[0] for shelf in shelves if shelf and qualifies(shelf[0][1])]:
-            request = min(heads)[1]
+            rank, request = min(heads)
+            if before is not None and before < rank:
+                return
             ticket = ticket_of(request)
             cached = ticket.cached
             self._cache.look_up(request)
@@ -115,6 +121,7 @@ class Admission:
                 continue
             if not plain:
                 self._cutter.keep_checkpoint(provider, shared)
+            provider.lend(self._backlog.rank_of(request), shared)
             return self._hold_for(provider.request, shared)
         return None
 

@@ -39,6 +39,8 @@ class Backlog:
         self.holds: dict[Hashable, Hold] = {}
         # Set while vLLM admits: the queue then shows only the request to admit next.
         self.offer: Callable[[], Request | None] | None = None
+        # Prompt tokens computed so far: the clock that waiting requests age by.
+        self.tokens_served = 0
         self._look_up = look_up
         self._rank = rank
         self._where: dict[Request, tuple[Shelf, Rank] | None] = {}
@@ -92,6 +94,9 @@ class Backlog:
     def __contains__(self, request: Request) -> bool:
         return request in self._where
 
+    def rank_of(self, request: Request) -> Rank:
+        return self._rank(request, ticket_of(request))
+
     def take(self, request: Request) -> None:
         """Takes a request in hand. It still counts as waiting."""
         if (where := self._where.get(request)) is not None:
@@ -101,12 +106,11 @@ class Backlog:
 
     def shelve(self, request: Request, hold: Hold | None = None) -> None:
         self.take(request)
-        ticket = ticket_of(request)
-        rank = self._rank(request, ticket)
+        rank = self.rank_of(request)
         if hold is not None:
             shelf = self.holds.setdefault(hold.key, hold).shelf
         else:
-            shelf = self.long if ticket.long else self.short
+            shelf = self.long if ticket_of(request).long else self.short
         insort(shelf, (rank, request))
         self._where[request] = (shelf, rank)
 
@@ -130,6 +134,9 @@ class Backlog:
                 self.shelve(request)
 
     def _enter(self, request: Request, place: int) -> None:
-        request.prefill_ticket = Ticket(place)
+        earlier = ticket_of(request)  # a preemption does not make a request young again
+        request.prefill_ticket = Ticket(
+            place, earlier.arrived_at if earlier.place else self.tokens_served
+        )
         self._look_up(request)
         self.shelve(request)

@@ -1,6 +1,7 @@
 """A prompt's claim on one step, and the places where its chunk may end."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from .ticket import Request, Scheduler, Ticket, ticket_of
 
@@ -24,6 +25,12 @@ class Claim:
     @property
     def is_divisible(self) -> bool:
         return self.block == 1 and not self.spans
+
+    def lend(self, rank: tuple[Any, ...], until: int) -> None:
+        """Another waits for this prompt up to `until`, so that much is as urgent as they are."""
+        ticket = self.ticket
+        ticket.lent_rank = min(rank, ticket.lent_rank) if self.start < ticket.lent_until else rank
+        ticket.lent_until = max(until, ticket.lent_until)
 
     def round_down(self, tokens: int) -> int:
         if tokens >= self.usable:

@@ -12,12 +12,16 @@ from .admission import Admission
 from .backlog import Rank
 from .cache import CacheView
 from .claims import Claim, Cutter
-from .decodes import prefill_budget
+from .decodes import Decodes, measure_decodes, prefill_budget
 from .queues import Queues
 from .reasons import Reason
 from .report import count_reasons, reasons_by_request
 from .step import Step
+from .step_time import StepTimer, Work
 from .ticket import Request, Scheduler, Ticket, ticket_of
+
+# Steps without prefills are most steps, and say little that is new.
+_TIME_DECODES_EVERY = 8
 
 
 class Planner(Protocol):
@@ -32,8 +36,11 @@ class Planner(Protocol):
 
 
 class PrefillPolicy:
-    def __init__(self, scheduler: Scheduler, planner: Planner) -> None:
+    def __init__(
+        self, scheduler: Scheduler, planner: Planner, timer: StepTimer | None = None
+    ) -> None:
         self.planner = planner
+        self.timer = timer
         # For each reason, how many requests it has held back, summed over steps.
         self.passed_over: Counter[Reason] = Counter()
         self._scheduler = scheduler
@@ -42,8 +49,10 @@ class PrefillPolicy:
         self._queues = Queues(scheduler, self._cache, planner.rank)
         self._backlog = self._queues.backlog
         self._look_ups_due = 0
+        self._reported: dict[str, float] = {}
         # The rest describes the present step.
         self._active = False
+        self._decodes_alone: Decodes | None = None
         self._budget = 0
         self._throttled = False
         self._scheduled: dict[str, int] = {}
@@ -58,14 +67,18 @@ class PrefillPolicy:
         prefilling = [request for request in scheduler.running if request.is_prefill_chunk]
         self._claims = {}
         self._active = bool(prefilling or self._backlog or any(queues.others))
+        self._decodes_alone = None
         if not self._active:
+            if self.timer and scheduler.current_step % _TIME_DECODES_EVERY == 0:
+                self._decodes_alone = measure_decodes(scheduler)
             return
         self._budget, self._throttled, self._scheduled = token_budget, throttled, scheduled
         self._partial = None
         self._unanswered = {}
         holders = [self._cutter.claim(r, r.num_computed_tokens, running=True) for r in prefilling]
-        budget = prefill_budget(scheduler, token_budget)
-        queues.begin(Step(scheduler.current_step, budget, holders, frozen=throttled))
+        decodes = measure_decodes(scheduler)
+        budget = prefill_budget(scheduler, token_budget, decodes)
+        queues.begin(Step(scheduler.current_step, budget, holders, decodes, frozen=throttled))
         queues.absorb_skipped()
         self._backlog.release_holds()
         if self._look_ups_due:
@@ -119,10 +132,15 @@ class PrefillPolicy:
     def end_admission(self) -> None:
         self._backlog.offer = None
 
-    def end_step(self) -> None:
+    def end_step(self, output: object) -> None:
         if not self._active:
+            if self._decodes_alone:
+                self._start_timer(output, self._decodes_alone, [])
             return
         step = self._queues.step
+        chunks = self._chunks_taken()
+        self._backlog.tokens_served += sum(tokens for _, tokens in chunks)
+        self._start_timer(output, step.decodes, chunks)
         for request, claim in self._claims.items():
             self._settle(claim, self._scheduled.get(request.request_id, 0), step.number)
             if request in self._backlog:
@@ -132,11 +150,43 @@ class PrefillPolicy:
         self._cache.forget_expected()
         count_reasons(self.passed_over, self._queues, self._claims, self._scheduled)
 
+    def step_done(self, output: object) -> None:
+        if self.timer:
+            self.timer.finish(output)
+
+    def take_metrics(self) -> dict[str, float]:
+        """What `PolicyMetrics.record` takes."""
+        totals: dict[str, float] = {str(reason): n for reason, n in self.passed_over.items()}
+        if self.timer:
+            totals |= self.timer.totals
+        gains = {
+            name: total - earlier
+            for name, total in totals.items()
+            if total > (earlier := self._reported.get(name, 0))
+        }
+        self._reported = totals
+        partial = [ticket_of(r) for r in self._scheduler.running if r.is_prefill_chunk]
+        long = 0 if self.timer else sum(ticket.long for ticket in partial)
+        return gains | {"slots_in_use": len(partial), "long_slots_in_use": long}
+
     def explain(self) -> dict[str, Reason]:
         """Why each prompt got nothing in the last step, by request id. Walks the whole queue."""
         if not self._active:
             return {}
         return reasons_by_request(self._queues, self._claims, self._scheduled)
+
+    def _chunks_taken(self) -> list[tuple[int, int]]:
+        """Where each chunk scheduled so far starts, and its size."""
+        scheduled = self._scheduled
+        return [
+            (claim.start if claim.running else claim.ticket.cached, scheduled[request.request_id])
+            for request, claim in self._claims.items()
+            if request.request_id in scheduled
+        ]
+
+    def _start_timer(self, output: object, decodes: Decodes, chunks: list[tuple[int, int]]) -> None:
+        if self.timer and (decodes.tokens or chunks):
+            self.timer.start(output, Work.of(decodes, chunks))
 
     def _plan(self) -> None:
         admission = Admission(self._scheduler, self._queues, self._cache, self._cutter)
@@ -179,7 +229,9 @@ class PrefillPolicy:
             for r in self._left_partial()
         ]
         previous = self._queues.step
-        step = Step(previous.number, self._budget - sum(scheduled.values()), holders, frozen=True)
+        budget = self._budget - sum(scheduled.values())
+        step = Step(previous.number, budget, holders, previous.decodes, frozen=True)
+        step.chunks_before = self._chunks_taken()
         step.closed = previous.closed
         self._queues.begin(step)
         self._cache.forget_expected()

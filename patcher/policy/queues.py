@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from .backlog import Backlog, Rank
 from .cache import CacheView
+from .decodes import Decodes
 from .reasons import Reason
 from .step import Step
 from .ticket import Request, Scheduler, Ticket, ticket_of
@@ -34,7 +35,6 @@ class Queues:
     ) -> None:
         self._scheduler = scheduler
         self._cache = cache
-        self._rank = rank
         waiting = scheduler.waiting
         # Found by type: their names and number change between releases.
         self.others = [
@@ -48,7 +48,7 @@ class Queues:
             waiting._queue = self.backlog
         else:
             scheduler.waiting = self.backlog
-        self.step = Step(0, 0, [], frozen=False)
+        self.step = Step(0, 0, [], Decodes(), frozen=False)
         self._adapters: set[int] | None = None
 
     def begin(self, step: Step) -> None:
@@ -67,7 +67,7 @@ class Queues:
             for request in queue:
                 if is_ready(self._scheduler, request):
                     self._cache.look_up(request)
-                    self._rank(request, ticket_of(request))
+                    self.backlog.rank_of(request)  # classifies it
                     yield request
                 if not _holds_blocks(request):
                     break  # it waits to start a load, and vLLM starts those in order

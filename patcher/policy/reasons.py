@@ -5,6 +5,7 @@ from enum import StrEnum
 
 class Reason(StrEnum):
     BUDGET = "token_budget"
+    TARGET = "time_target"
     SLOTS = "slots"
     LONG_SLOTS = "long_slots"
     SEQUENCES = "sequence_count"

@@ -52,8 +52,8 @@ def _considered(
             continue
         if claim.tokens or claim.request not in claims or step.is_resting(claim):
             reasons[claim.request] = Reason.DECLINED
-        elif claim.is_divisible or not step.budget_offered:
-            reasons[claim.request] = Reason.BUDGET
+        elif claim.is_divisible or not step.budget_offered or step.shortage is Reason.TARGET:
+            reasons[claim.request] = step.shortage
         else:
             reasons[claim.request] = Reason.ALIGNMENT
     return reasons

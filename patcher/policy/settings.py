@@ -3,17 +3,25 @@
 `knobs` is an EngineArgs or a SchedulerConfig: they name the knobs alike.
 """
 
+import math
 from logging import Logger
 from typing import Any
 
 from .support import obstacle
 
 # With the values that mean "off".
-_POLICY_SWITCHES = {"max_num_partial_prefills": 1, "max_long_partial_prefills": 1}
+_POLICY_SWITCHES = {
+    "max_num_partial_prefills": 1,
+    "max_long_partial_prefills": 1,
+    "prefill_policy": "slots",
+    "target_itl_ms": None,
+}
 _THRESHOLD = "long_prefill_token_threshold"
 
 
 def policy_name(knobs: Any) -> str:
+    if knobs.prefill_policy == "adaptive":
+        return "adaptive"
     return "slots" if knobs.max_num_partial_prefills > 1 else "stock"
 
 
@@ -44,6 +52,7 @@ def settle(config: Any, model_length: int) -> None:
             f"--max-long-partial-prefills ({long_slots}) cannot exceed "
             f"--max-num-partial-prefills ({slots})."
         )
+    _check_adaptive(config)
     if policy_name(config) == "stock":
         return
     if not config.enable_chunked_prefill:
@@ -55,6 +64,20 @@ def settle(config: Any, model_length: int) -> None:
             f"length ({model_length})."
         )
     config.long_prompt_tokens, config.long_prefill_token_threshold = threshold, 0
+
+
+def _check_adaptive(config: Any) -> None:
+    target = config.target_itl_ms
+    if config.prefill_policy != "adaptive":
+        if target is not None:
+            raise ValueError("--target-itl-ms needs --prefill-policy adaptive.")
+    elif target is None or not 0 < target < math.inf:
+        raise ValueError("--prefill-policy adaptive needs a --target-itl-ms above 0, such as 50.")
+    elif config.max_num_partial_prefills > 1 or config.long_prefill_token_threshold:
+        raise ValueError(
+            "--prefill-policy adaptive takes neither --max-num-partial-prefills nor "
+            "--long-prefill-token-threshold."
+        )
 
 
 def check_supported(vllm_config: Any, logger: Logger) -> None:
@@ -78,7 +101,8 @@ def _fall_back(knobs: Any, why: str, logger: Logger) -> None:
 def _refusal(knobs: Any, why: str) -> str:
     return (
         f"vllm-prefill: the {policy_name(knobs)} policy cannot run here: {why}. "
-        "Leave --max-num-partial-prefills and --max-long-partial-prefills unset."
+        "Leave --max-num-partial-prefills, --max-long-partial-prefills, --prefill-policy and "
+        "--target-itl-ms unset."
     )
 
 

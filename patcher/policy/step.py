@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from .claims import Claim
+from .decodes import Decodes
 from .reasons import Reason
 from .ticket import Request
 
@@ -11,11 +12,16 @@ _turns = itertools.count(1)
 
 
 class Step:
-    def __init__(self, number: int, budget: int, holders: list[Claim], frozen: bool) -> None:
+    def __init__(
+        self, number: int, budget: int, holders: list[Claim], decodes: Decodes, frozen: bool
+    ) -> None:
         """`frozen` means that the running prefills keep their slots but take no tokens."""
         self.number = number
         self.budget = self.budget_offered = budget
         self.holders = holders
+        self.decodes = decodes
+        # In a second plan for the same step: the (start, tokens) that vLLM already took.
+        self.chunks_before: list[tuple[int, int]] = []
         # Claims that may be given tokens, in the order that vLLM will meet them.
         self.claims: list[Claim] = [] if frozen else list(holders)
         # Claims that will still be part-way through their prompt after this step.
@@ -26,6 +32,8 @@ class Step:
         self.passed_over: dict[Request, Reason] = {}
         # What stopped the short and the long requests that the plan did not reach.
         self.short_reason = self.long_reason = Reason.BUDGET
+        # What ran out, for the claims that got nothing.
+        self.shortage = Reason.BUDGET
 
     def reason_for(self, long: bool) -> Reason:
         return self.closed or (self.long_reason if long else self.short_reason)

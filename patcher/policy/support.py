@@ -15,7 +15,7 @@ SAFE_SCHEDULERS = frozenset(
 
 
 def obstacle(vllm_config: Any) -> str | None:
-    """Why no policy can run under this configuration, or None if one can."""
+    """Why the chosen policy cannot run under this configuration, or None if it can."""
     config, model = vllm_config.scheduler_config, vllm_config.model_config
     if model.is_diffusion:
         return "diffusion models schedule whole canvases of tokens"
@@ -23,6 +23,9 @@ def obstacle(vllm_config: Any) -> str | None:
         name = chosen if isinstance(chosen, str) else f"{chosen.__module__}.{chosen.__qualname__}"
         if name not in SAFE_SCHEDULERS:
             return f"the scheduler class {name} may assume stock's chunks"
+    backend = vllm_config.parallel_config.distributed_executor_backend
+    if config.prefill_policy == "adaptive" and backend == "external_launcher":
+        return "under the external launcher every rank must schedule alike, and it reads a clock"
     if getattr(config, "cache_aware_admission_window", 0):
         return "--cache-aware-admission-window also decides who is admitted next"
     if getattr(vllm_config.cache_config, "swa_bounded_replay", False) and any(

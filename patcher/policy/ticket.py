@@ -14,6 +14,8 @@ _LONGEST_REST = 8
 class Ticket:
     # Position in first-come order; a preempted request gets one before all others.
     place: int = 0
+    # Prompt tokens that the server had computed when the request arrived.
+    arrived_at: int = 0
     # Tokens expected from the cache: an estimate, until vLLM's own look-up corrects it.
     cached: int = 0
     estimate: int = -1
@@ -22,6 +24,9 @@ class Ticket:
     kv_margin: int = 0
     # Where a chunk must end for a waiting request to be able to read this prefix.
     checkpoint: int = 0
+    # The best rank among those waiting for this prompt's prefix, and where that prefix ends.
+    lent_rank: tuple[Any, ...] = ()
+    lent_until: int = 0
     # Indivisible chunks are dealt in turns, and one who got nothing goes first next time.
     turn: int = 0
     starved: bool = False

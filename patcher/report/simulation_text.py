@@ -10,6 +10,7 @@ from patcher.report.text import printable
 _NAMES_SHOWN = 6
 _REASONS: dict[str | None, str] = {
     Reason.BUDGET: "the token budget is used up",
+    Reason.TARGET: "the step's time is used up",
     Reason.SLOTS: "every slot is taken (P)",
     Reason.LONG_SLOTS: "every long slot is taken (L)",
     Reason.SEQUENCES: "the sequence count is reached",

@@ -12,6 +12,8 @@ from enum import Enum, auto
 SCHEDULER = "v1/core/sched/scheduler.py"
 SCHEDULER_CONFIG = "config/scheduler.py"
 ENGINE_ARGS = "engine/arg_utils.py"
+STATS = "v1/metrics/stats.py"
+STAT_LOGGERS = "v1/metrics/loggers.py"
 ENVS = "envs.py"
 
 MODULE = ""
@@ -24,7 +26,7 @@ class Action(Enum):
     APPEND = auto()  # to the scope itself; takes no anchor
     REMOVE = auto()
     REPLACE_DOCSTRING = auto()  # of the field that the anchor names
-    ADD_ARGUMENTS = auto()  # to the call that the anchor assigns
+    ADD_ARGUMENTS = auto()  # to the call that the anchor assigns or returns
     ADD_ELEMENTS = auto()  # to the set that the anchor assigns
 
 

@@ -27,6 +27,8 @@ class Simulation:
         self._scheduler = self._engine.scheduler
         self._policy = getattr(self._scheduler, "prefill_policy", None)
         self._now = 0.0
+        if self._policy and self._policy.timer:
+            self._policy.timer.clock = lambda: self._now
         self._ends: deque[float] = deque()  # of the steps in flight
         self._arrivals = deque(enumerate(job.trace.requests))
         self._live: dict[str, tuple[Any, RequestResult]] = {}

@@ -5,6 +5,7 @@ from patcher.rewrite.rules import (
     api_key,
     config_fields,
     engine_flags,
+    metrics,
     policy_hooks,
     priority_preemption,
     whole_prompt_encoder,
@@ -14,10 +15,13 @@ from patcher.rewrite.rules import (
 RULES: tuple[Rule, ...] = (
     api_key.RULE,
     config_fields.RULE,
+    metrics.FIELD,
+    metrics.EXPORT,
     whole_prompt_threshold.RULE,
     whole_prompt_encoder.RULE,
     policy_hooks.RULE,
     priority_preemption.RULE,
+    metrics.REPORT,
     # Last: the flags must not exist until everything behind them does.
     engine_flags.RULE,
 )

@@ -36,8 +36,12 @@ max_long_partial_prefills: int = Field(default=1, ge=1)
 """
 
 POLICY_FIELDS = '''
-prefill_policy: Literal["slots"] = "slots"
-"""How prompts share a step. "slots" follows --max-num-partial-prefills."""
+prefill_policy: Literal["slots", "adaptive"] = "slots"
+"""How prompts share a step. "slots" follows --max-num-partial-prefills. "adaptive" serves
+the prompt with the least work left first, and sizes each step to --target-itl-ms."""
+
+target_itl_ms: float | None = None
+"""The time between a request's tokens that --prefill-policy adaptive keeps to, in ms."""
 
 prefill_profile_knobs: str = ""
 """Set by `vllm-prefill serve`: the knobs that came from a profile, and so yield to the model."""
@@ -50,6 +54,7 @@ NEW_FIELD_NAMES = """{
     "max_num_partial_prefills",
     "max_long_partial_prefills",
     "prefill_policy",
+    "target_itl_ms",
     "prefill_profile_knobs",
     "long_prompt_tokens",
 }"""

@@ -10,7 +10,11 @@ BUILD_SCHEDULER_CONFIG = "scheduler_config = SchedulerConfig(...)"
 HAS_V0_FLAGS = Contains("EngineArgs", "max_num_partial_prefills: int = ...")
 
 V0_FIELDS = {"max_num_partial_prefills": "int", "max_long_partial_prefills": "int"}
-POLICY_FIELDS = {"prefill_policy": "str", "prefill_profile_knobs": "str"}
+POLICY_FIELDS = {
+    "prefill_policy": "str",
+    "target_itl_ms": "float | None",
+    "prefill_profile_knobs": "str",
+}
 
 
 def _add_flags(types: dict[str, str], unless: Contains | None = None) -> tuple[Edit, ...]:

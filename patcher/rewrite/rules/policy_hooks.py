@@ -59,9 +59,11 @@ if (
 """
 
 
-def _hook(action: Action, anchor: str, call: str, condition: str = "") -> Edit:
+def _hook(
+    action: Action, anchor: str, call: str, condition: str = "", scope: str = SCHEDULE
+) -> Edit:
     code = f"if self.prefill_policy is not None{condition}:\n    {call}"
-    return Edit(action, SCHEDULE, anchor, code)
+    return Edit(action, scope, anchor, code)
 
 
 def _pass_over(skip: str, when: Contains | None = None, unless: Contains | None = None) -> Edit:
@@ -77,7 +79,7 @@ RULE = Rule(
         Edit(
             Action.APPEND,
             "Scheduler.__init__",
-            code="self.prefill_policy = build_policy(self, logger)",
+            code="self.prefill_policy = build_policy(self, logger, time.monotonic)",
         ),
         _hook(
             Action.INSERT_BEFORE,
@@ -103,9 +105,20 @@ RULE = Rule(
             unless=HAS_SKIP_HELPER,
         ),
         _hook(Action.INSERT_BEFORE, AFTER_WAITING_LOOP, "self.prefill_policy.end_admission()"),
-        _hook(Action.INSERT_BEFORE, "return scheduler_output", "self.prefill_policy.end_step()"),
+        _hook(
+            Action.INSERT_BEFORE,
+            "return scheduler_output",
+            "self.prefill_policy.end_step(scheduler_output)",
+        ),
+        _hook(
+            Action.INSERT_BEFORE,
+            "sampled_token_ids = model_runner_output.sampled_token_ids",
+            "self.prefill_policy.step_done(scheduler_output)",
+            scope="Scheduler.update_from_output",
+        ),
     ),
     needs=(
+        Contains(SCHEDULE, "time.monotonic()"),
         Contains(SCHEDULE, "defer_prefills = ..."),
         Contains(SCHEDULE, "load_kv_async = False"),
         Contains(SCHEDULE, "num_computed_tokens = request.num_computed_tokens"),
