@@ -17,6 +17,7 @@ COMMANDS = {
     "trace": "describe a trace or a built-in workload",
     "simulate": "compare settings with stock on vLLM's real scheduler, in modelled time",
     "explain": "show step by step who got tokens and what stopped the others",
+    "calibrate": "make a cost model from a live server, recorded runs or a data sheet",
     "setup": "install what simulate needs to run vLLM's scheduler without a GPU",
     "replay": "send a trace to a live server and measure its latencies",
 }

@@ -17,7 +17,7 @@ with needs_analysis_extra("talking to a server"):
 
 _MAX_ERROR_BYTES = 65_536
 _MAX_ERROR_CHARACTERS = 300
-_MODELS_TIMEOUT_S = 30
+_READ_TIMEOUT_S = 30
 _KEEP_ALIVE_S = 2  # Under vLLM's 5 s, so that no request goes out on a closing connection.
 
 
@@ -47,17 +47,22 @@ class Server:
         await self._session.close()
 
     async def default_model(self) -> str:
-        url = f"{self.url}/v1/models"
-        timeout_s = min(self._timeout_s, _MODELS_TIMEOUT_S)
+        try:
+            return str(json.loads(await self.read("/v1/models", "list"))["data"][0]["id"])
+        except (ValueError, LookupError, TypeError) as error:
+            url = f"{self.url}/v1/models"
+            raise UserError(f"{url} lists no model; check the URL, or pass --model") from error
+
+    async def read(self, path: str, verb: str = "read") -> str:
+        url = self.url + path
+        timeout_s = min(self._timeout_s, _READ_TIMEOUT_S)
         timeout = aiohttp.ClientTimeout(total=timeout_s)
         try:
             async with self._session.get(url, allow_redirects=False, timeout=timeout) as response:
                 await _check_status(response)
-                return str((await response.json(content_type=None))["data"][0]["id"])
+                return (await response.read()).decode(errors="replace")
         except (StreamError, aiohttp.ClientError, OSError) as error:
-            raise UserError(f"cannot list {url}: {self._cause(error, timeout_s)}") from error
-        except (ValueError, LookupError, TypeError) as error:
-            raise UserError(f"{url} lists no model; check the URL, or pass --model") from error
+            raise UserError(f"cannot {verb} {url}: {self._cause(error, timeout_s)}") from error
 
     async def stream(
         self, payload: Payload, result: RequestResult, clock: Callable[[], float]

@@ -15,18 +15,35 @@ class CostModel:
     per_token_us: float
     per_attention_pair_ns: float
     per_cached_token_ns: float
+    # Beside a prefill, some attention kernels no longer split a decode's context among cores.
+    mixed_step_per_context_token_ns: float = 0.0
+    # Outside the steps: see `FrontEnd`.
+    front_end_per_token_us: float = 0.0
+    request_latency_ms: float = 0.0
 
     def step_seconds(self, tokens: Iterable[int], context: Iterable[int]) -> float:
         """For requests that each add `tokens` to a `context` already in the cache."""
         per_pair, per_cached = self.per_attention_pair_ns, self.per_cached_token_ns
-        total = 0
+        total = longest_decode = 0
+        has_prefill = False
         attention_ns = 0.0
         for new, old in zip(tokens, context, strict=True):
             total += new
             compute, read = per_pair * new * (old + new / 2), per_cached * (old + new)
             attention_ns += compute if compute > read else read
+            if new > 1:
+                has_prefill = True
+            elif old > longest_decode:
+                longest_decode = old
+        if has_prefill:
+            attention_ns += self.mixed_step_per_context_token_ns * longest_decode
         layers_ms = max(self.weight_read_ms, self.per_token_us * total / 1e3)
         return (self.step_overhead_ms + layers_ms) / 1e3 + attention_ns / 1e9
+
+    def alone_seconds(self, prompt_tokens: int) -> float:
+        """The TTFT of a prompt computed in one step on an idle server."""
+        outside = self.request_latency_ms / 1e3 + self.front_end_per_token_us * prompt_tokens / 1e6
+        return outside + self.step_seconds([prompt_tokens], [0])
 
     def scaled(self, factor: float) -> "CostModel":
         """The same machine, `factor` times slower."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from patcher.engine.core import Batch, Engine, build_config
 from patcher.results.record import RequestResult
+from patcher.sim.front_end import FrontEnd
 from patcher.sim.hashes import block_hasher
 from patcher.sim.job import Chunk, Job, Run, StepRecord
 
@@ -31,6 +32,7 @@ class Simulation:
             self._policy.timer.clock = lambda: self._now
         self._ends: deque[float] = deque()  # of the steps in flight
         self._arrivals = deque(enumerate(job.trace.requests))
+        self._front_end = FrontEnd(machine.cost, job.trace.requests)
         self._live: dict[str, tuple[Any, RequestResult]] = {}
         self._run = Run([], self._scheduler.scheduler_config.max_num_batched_tokens)
 
@@ -40,7 +42,7 @@ class Simulation:
         idle_steps = 0
         while (self._arrivals or self._live) and not self._has_recorded_enough():
             if not self._live and not engine.in_flight:
-                self._now = max(self._now, self._arrivals[0][1].arrival_s)
+                self._now = max(self._now, self._front_end.ready_s[self._arrivals[0][0]])
             self._admit_arrivals()
             batch = self._schedule()
             if not batch.tokens or len(engine.in_flight) >= engine.max_in_flight:
@@ -58,10 +60,10 @@ class Simulation:
 
     def _admit_arrivals(self) -> None:
         trace, shape = self._job.trace, self._job.machine.shape
-        while self._arrivals and self._arrivals[0][1].arrival_s <= self._now:
+        while self._arrivals and self._front_end.ready_s[self._arrivals[0][0]] <= self._now:
             number, request = self._arrivals.popleft()
             result = RequestResult(request.id, request.arrival_s, request.prompt_tokens)
-            result.alone_s = self._job.machine.cost.step_seconds([request.prompt_tokens], [0])
+            result.alone_s = self._job.machine.cost.alone_seconds(request.prompt_tokens)
             self._run.results.append(result)
             output_tokens = max(1, request.output_tokens)
             if request.prompt_tokens + output_tokens > shape.max_model_len:
@@ -97,7 +99,8 @@ class Simulation:
         return batch
 
     def _finish_oldest(self) -> None:
-        now = self._now = max(self._now, self._ends.popleft())
+        self._now = max(self._now, self._ends.popleft())
+        now = self._front_end.delivery_s(self._now)
         for output in self._engine.finish_oldest():
             live, result = self._live[output.request_id]
             if output.new_token_ids:

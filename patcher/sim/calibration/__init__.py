@@ -1,0 +1,1 @@
+"""Fits the cost model to measurements. Needs the analysis extra."""

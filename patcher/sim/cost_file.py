@@ -1,0 +1,96 @@
+"""The cost-model file: a machine as YAML, with where it came from."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from patcher.engine.shape import ModelShape
+from patcher.errors import UserError
+from patcher.files import write_lines
+from patcher.sim.cost import CostModel, Machine
+from patcher.sim.yaml_sections import Section, read_document
+from patcher.workload.readers.fields import show
+
+FORMAT = 1
+_KEYS = ("format", "name", "cost", "shape", "vllm_defaults", "source", "fit_error")
+_DEFAULTS = ("max_num_batched_tokens", "max_num_seqs")
+
+
+@dataclass(frozen=True)
+class CostFile:
+    machine: Machine
+    source: Mapping[str, str] = field(default_factory=dict)
+    # Median relative errors, on the measurements that were fitted.
+    fit_error: Mapping[str, float] = field(default_factory=dict)
+
+    def as_document(self) -> dict[str, Any]:
+        machine = self.machine
+        defaults = (machine.default_budget, machine.default_sequences)
+        return {
+            "format": FORMAT,
+            "name": machine.name,
+            "cost": asdict(machine.cost),
+            "shape": {k: v for k, v in asdict(machine.shape).items() if v is not None},
+            "vllm_defaults": dict(zip(_DEFAULTS, defaults, strict=True)),
+            "source": dict(self.source),
+            "fit_error": dict(self.fit_error),
+        }
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.as_document(), sort_keys=False, width=100).rstrip("\n")
+
+    def rounded(self) -> "CostFile":
+        """To four digits, which is more than any fit knows."""
+        cost = CostModel(*(float(f"{value:.4g}") for value in vars(self.machine.cost).values()))
+        errors = {name: round(error, 4) for name, error in self.fit_error.items()}
+        return CostFile(replace(self.machine, cost=cost), self.source, errors)
+
+
+def save_cost_file(file: CostFile, path: Path, *, overwrite: bool = False) -> None:
+    write_lines(path, [file.as_yaml()], overwrite=overwrite)
+
+
+def load_cost_file(path: Path) -> CostFile:
+    root = read_document(path)
+    if (version := root.text("format")) != str(FORMAT):
+        raise UserError(
+            f"{path} has format {show(version)}, and this version of vllm-prefill reads only "
+            f"format {FORMAT}; upgrade it, or correct the file"
+        )
+    root.allow(_KEYS)
+    defaults = root.section("vllm_defaults").allow(_DEFAULTS)
+    machine = Machine(
+        root.text("name") if "name" in root.nodes else path.stem,
+        _cost(root.section("cost")),
+        _shape(root.section("shape")),
+        *(defaults.count(key) for key in _DEFAULTS),
+    )
+    source, errors = (root.section(key, required=False) for key in ("source", "fit_error"))
+    return CostFile(
+        machine,
+        {key: source.text(key) for key in source.nodes},
+        {key: errors.number(key) for key in errors.nodes},
+    )
+
+
+def _cost(section: Section) -> CostModel:
+    section.allow([each.name for each in fields(CostModel)])
+    required = [each.name for each in fields(CostModel) if each.default is MISSING]
+    cost = CostModel(**{key: section.number(key) for key in (*section.nodes, *required)})
+    if not cost.step_seconds([1], [0]):
+        section.fail("with these coefficients a step takes no time")
+    return cost
+
+
+def _shape(section: Section) -> ModelShape:
+    section.allow([each.name for each in fields(ModelShape)])
+    return ModelShape(
+        max_model_len=section.count("max_model_len"),
+        kv_tokens=section.count("kv_tokens"),
+        block_size=section.count("block_size"),
+        hybrid=section.flag("hybrid"),
+        window=section.count("window") if "window" in section.nodes else None,
+    )

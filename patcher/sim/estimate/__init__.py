@@ -1,0 +1,1 @@
+"""A cost model from a model's config.json and a GPU's data sheet, with nothing measured."""

@@ -1,0 +1,26 @@
+"""The time that requests spend outside the engine."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from patcher.sim.cost import CostModel
+from patcher.workload.trace import Request
+
+
+class FrontEnd:
+    """One event loop: it prepares prompts in turn, and streams no tokens while it does."""
+
+    def __init__(self, cost: CostModel, requests: Iterable[Request]) -> None:
+        self._starts_s: list[float] = []
+        self.ready_s: list[float] = []  # When the scheduler sees each request.
+        free_s = 0.0
+        for request in requests:
+            start_s = max(free_s, request.arrival_s + cost.request_latency_ms / 1e3)
+            free_s = start_s + cost.front_end_per_token_us * request.prompt_tokens / 1e6
+            self._starts_s.append(start_s)
+            self.ready_s.append(free_s)
+
+    def delivery_s(self, sampled_s: float) -> float:
+        """When the client gets a token: after the prompt in hand, and before the next."""
+        in_hand = bisect_right(self._starts_s, sampled_s) - 1
+        return sampled_s if in_hand < 0 else max(sampled_s, self.ready_s[in_hand])
