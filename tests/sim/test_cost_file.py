@@ -1,0 +1,66 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from patcher.errors import UserError
+from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
+from patcher.sim.cost_file import CostFile, load_cost_file, save_cost_file
+from patcher.sim.estimate.gpus import GPUS
+
+TEXT = CostFile(REFERENCE).as_yaml()
+MANUAL = Path(__file__).parents[2] / "docs/cost-model.md"
+
+
+def load(tmp_path, text):
+    (tmp_path / "cost.yaml").write_bytes(text.encode())
+    return load_cost_file(tmp_path / "cost.yaml")
+
+
+def test_a_file_round_trips_and_is_replaced_only_when_asked(tmp_path):
+    machine = replace(REFERENCE_HYBRID, name="no: 1e3 #\n\u00e9", default_budget=2048)
+    file, path = CostFile(machine, {"model": "null"}, {"decode": 1e-5}), tmp_path / "cost.yaml"
+    save_cost_file(file, path)
+    with pytest.raises(UserError, match="exists"):
+        save_cost_file(CostFile(REFERENCE), path)
+    assert load_cost_file(path) == file
+    save_cost_file(CostFile(REFERENCE), path, overwrite=True)
+    assert load_cost_file(path).machine == REFERENCE
+
+
+def test_a_file_as_a_person_writes_it(tmp_path):
+    text = re.sub(r".*(: 0\.0|\{\}|false)\n?", "", TEXT).replace("24.6", "246e-1  # measured")
+    text = "\ufeff" + text.replace("420000", "420_000").replace("\n", "\r\n")
+    assert load(tmp_path, text).machine == REFERENCE
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format: 1", "format: 2\nnovelty: 1", "reads only format 1"),
+        ("format: 1", "", "has no format"),
+        ("per_token_us: 24.6", "per_token_ms: 24.6", "line 6: .*did you mean per_token_us"),
+        ("  weight_read_ms: 5.7\n", "", "cost has no weight_read_ms"),
+        ("24.6", "-1", "line 6: per_token_us is '-1'"),
+        ("24.6", "nan", "expected a number"),
+        ("24.6", "[1]", "single value"),
+        ("block_size: 16", "block_size: 0", "whole number above 0"),
+        ("block_size: 16", "block_size: 16\n  block_size: 32", "set twice"),
+        ("false", "maybe", "true or false"),
+        ("name: reference", "name: [", "not valid YAML"),
+        (TEXT, "", "must hold"),
+        (TEXT, "#" * 2**21, "over 1 MiB"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_file_is_refused(tmp_path, old, new, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, TEXT.replace(old, new))
+
+
+def test_the_manual_has_a_valid_example_and_every_coefficient_and_gpu(tmp_path):
+    manual = MANUAL.read_text()
+    [example] = re.findall(r"(?s)```yaml\n(.*?)```", manual)
+    assert load(tmp_path, example).fit_error
+    assert [name for name in (*vars(REFERENCE.cost), *GPUS) if f"`{name}`" not in manual] == []
