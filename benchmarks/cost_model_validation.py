@@ -57,6 +57,8 @@ def validate_sweep(simulator: Simulator, data: Path, gpu: str) -> None:
     held_out = Replayer(simulator, [each for each in recordings if each.seed != 0])
     measured = [row for row in rows if row["seed"] != 0]
     sheet = estimate_machine(ModelConfig("Qwen2.5-3B", QWEN_3B), Deployment(GPUS[SWEEPS[gpu]]))
+    # No prefix is shared, so larger blocks only round the KV size, and they replay much faster.
+    sheet = replace(sheet, shape=replace(sheet.shape, block_size=256))
     print(f"\n{gpu}: {len(training.recordings)} runs of seed 0 to fit, {len(measured)} to predict")
 
     def report(title: str, machine: Machine) -> None:

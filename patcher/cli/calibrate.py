@@ -21,7 +21,7 @@ from patcher.cli.server_arguments import add_server_arguments, server_from_argum
 from patcher.errors import UserError
 from patcher.files import check_writable
 from patcher.report.text import printable
-from patcher.sim.calibration.fit_recordings import ROUNDS, Replayer, fit_recordings
+from patcher.sim.calibration.fit_recordings import Replayer, fit_recordings
 from patcher.sim.calibration.live import ProbeOptions, calibrate_live
 from patcher.sim.calibration.recordings import read_recordings
 from patcher.sim.cost_file import CostFile, save_cost_file
@@ -98,7 +98,7 @@ def _fit(args: argparse.Namespace) -> CostFile:
     with Simulator(args.vllm) as simulator, progress_bar(100, "%") as bar:
         replayer = Replayer(simulator, runs, **engine_options(args))
         cost, errors = fit_recordings(
-            replayer, start, args.rounds or ROUNDS, lambda share: bar.update(round(100 * share))
+            replayer, start, args.rounds, lambda share: bar.update(round(100 * share))
         )
     source = {
         "method": "recorded runs",
@@ -155,7 +155,7 @@ def _parser() -> argparse.ArgumentParser:
     for flag, kind, meaning in (
         ("--max-num-seqs", positive_int, "the sequence limit of a per-request file's run"),
         ("--seed", non_negative_int, "fit only the runs of this seed"),
-        ("--rounds", positive_int, f"of about ten replays each (default: {ROUNDS})"),
+        ("--rounds", positive_int, "of about ten replays each (default: 3, or 8 for few requests)"),
     ):
         group.add_argument(flag, type=kind, metavar="N", help=meaning)
     add_machine_arguments(parser)

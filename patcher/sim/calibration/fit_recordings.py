@@ -18,9 +18,10 @@ from patcher.sim.simulator import Simulator
 with needs_analysis_extra("fitting a cost model"):
     import numpy as np
 
-ROUNDS = 3
+# A few requests make a rough surface that needs more rounds, and make those rounds cheap.
+_ROUNDS, _ROUNDS_FOR_FEW, _FEW_REQUESTS = 3, 8, 200
 _WEIGHTS = {"mean": 1.0, "p95": 0.5}  # A tail is a request or two.
-_PULL, _PULL_TO_A_GUESS = 0.05, 0.01
+_PULL, _PULL_TO_A_GUESS = 0.2, 0.01
 
 
 class Replayer:
@@ -76,11 +77,14 @@ def median_errors(figures: Sequence[Figure], ratios: Sequence[float]) -> dict[st
 def fit_recordings(
     replayer: Replayer,
     start: Machine,
-    rounds: int = ROUNDS,
+    rounds: int | None = None,
     progress: Callable[[float], object] = lambda share: None,
     add_optional: bool = True,
 ) -> tuple[CostModel, dict[str, float]]:
     """The coefficients and their median errors. `progress` gets the share done since last time."""
+    if rounds is None:
+        requests = sum(len(recording.trace.requests) for recording in replayer.recordings)
+        rounds = _ROUNDS_FOR_FEW if requests <= _FEW_REQUESTS else _ROUNDS
     guesses = {"mixed_step_per_context_token_ns": 10 * start.cost.per_cached_token_ns}
     if any(recording.at_client for recording in replayer.recordings):
         guesses["front_end_per_token_us"] = 4.0
