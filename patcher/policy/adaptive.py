@@ -5,18 +5,18 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
 from .admission import ANY_LENGTH, Admission
-from .backlog import Rank
+from .ageing import Ageing
+from .backlog import Backlog, Rank
 from .claims import Claim
 from .reasons import Reason
 from .step import Step
 from .step_time import StepTimeModel, Work
 from .ticket import Request, Ticket
 
-# A prompt with n tokens left can be overtaken only by those that arrive before
-# AGEING * n more prompt tokens have been computed.
-AGEING = 4
 # Steps aim just under the target, so that a request's mean is not over it by noise alone.
-_AIM = 0.97
+_AIM = 0.98
+# A step may run this much longer if that ends a prompt, and so saves it a whole step.
+_STRETCH = 1.1
 # Where decodes leave no time, prefills still get this much on top of them.
 _LEAST_EXTRA_TIME = 0.1
 _LEAST_CHUNK = 32
@@ -35,10 +35,14 @@ class Adaptive:
         self._by_priority = by_priority
         self._warn: Callable[[], None] | None = warn
         self._steps_over = 0
+        self._ageing = Ageing()
 
     def rank(self, request: Request, ticket: Ticket) -> Rank:
         ticket.long = True  # the shelf whose cache hits are kept up to date
-        return self._rank(request, ticket, request.num_tokens - ticket.cached)
+        ticket.work = self._model.work(ticket.cached, max(1, request.num_tokens - ticket.cached))
+        if ticket.deadline is None:
+            self._ageing.watch(request, ticket)
+        return self._rank(request, ticket, ticket.work)
 
     def may_stay_partial(self, ticket: Ticket, others: Sequence[Ticket]) -> bool:
         return True
@@ -46,7 +50,8 @@ class Adaptive:
     def plan(self, step: Step, admission: Admission) -> None:
         limit = self._time_limit(Work.of(step.decodes)) if step.decodes.waiting else math.inf
         work = Work.of(step.decodes, step.chunks_before)
-        pending = [claim for claim in step.claims if not step.is_resting(claim)]
+        self._age(step, admission.backlog)
+        pending = {c: self._rank_of(c) for c in step.claims if not step.is_resting(c)}
         while step.budget and (claim := self._next(admission, pending)):
             size = self._size(claim, step.budget, work, limit)
             if not size and not work.prefill_tokens and claim.next_size() > step.budget:
@@ -62,25 +67,33 @@ class Adaptive:
         if not work.prefill_tokens:
             for claim in sorted(filter(step.is_resting, step.claims), key=self._rank_of)[:1]:
                 step.resize(claim, self._size(claim, step.budget, work, limit))
+        served = (self._model.work(claim.start, claim.tokens) for claim in step.claims)
+        self._ageing.note_served(sum(served))
 
-    def _rank(self, request: Request, ticket: Ticket, left: int) -> Rank:
+    def _age(self, step: Step, backlog: Backlog) -> None:
+        running = sum(self._model.work(claim.start, claim.left) for claim in step.holders)
+        self._ageing.note_backlog(backlog.work + running)
+        for request in self._ageing.due():
+            backlog.rank_again(request)
+
+    def _rank(self, request: Request, ticket: Ticket, work: float) -> Rank:
         priority = request.priority if self._by_priority else 0
-        return (priority, ticket.arrived_at + AGEING * left, ticket.place)
+        return (priority, *self._ageing.urgency(ticket, work), ticket.place)
 
     def _rank_of(self, claim: Claim) -> Rank:
         ticket = claim.ticket
-        rank = self._rank(claim.request, ticket, claim.left)
+        rank = self._rank(claim.request, ticket, self._model.work(claim.start, claim.left))
         return min(rank, ticket.lent_rank) if claim.start < ticket.lent_until else rank
 
-    def _next(self, admission: Admission, pending: list[Claim]) -> Claim | None:
+    def _next(self, admission: Admission, pending: dict[Claim, Rank]) -> Claim | None:
         """The best of the running prefills and the waiting requests."""
-        rival = min(map(self._rank_of, pending), default=None)
+        rival = min(pending.values(), default=None)
         if drawn := admission.draw(ANY_LENGTH, ANY_LENGTH, before=rival):
             return drawn
         if not pending:
             return None
         best = min(pending, key=self._rank_of)  # drawing may have lent one a better rank
-        pending.remove(best)
+        del pending[best]
         return best
 
     def _time_limit(self, decodes: Work) -> float:
@@ -102,7 +115,8 @@ class Adaptive:
 
         trusted = max(_FIRST_CHUNK, 2 * model.largest_prefill) - work.prefill_tokens
         tokens = max(0, min(most, trusted))
-        if seconds(tokens) > limit:
+        ends_prompt = tokens == claim.left
+        if seconds(tokens) > limit * (_STRETCH if ends_prompt else 1):
             tokens = bisect_right(range(1, tokens), limit, key=seconds)
         if work.prefill_tokens:
             return claim.round_down(tokens) if tokens >= min(_LEAST_CHUNK, claim.usable) else 0

@@ -22,7 +22,7 @@ class Admission:
     ) -> None:
         self._scheduler = scheduler
         self._queues = queues
-        self._backlog: Backlog = queues.backlog
+        self.backlog: Backlog = queues.backlog
         self._cache = cache
         self._cutter = cutter
         self._step = queues.step
@@ -73,7 +73,7 @@ class Admission:
             if request in self._elsewhere and qualifies(request):
                 yield request
         self._note_finished()
-        shelves: tuple[Shelf, ...] = (self._backlog.short, self._backlog.long)
+        shelves: tuple[Shelf, ...] = (self.backlog.short, self.backlog.long)
         while heads := [shelf[0] for shelf in shelves if shelf and qualifies(shelf[0][1])]:
             rank, request = min(heads)
             if before is not None and before < rank:
@@ -82,18 +82,18 @@ class Admission:
             cached = ticket.cached
             self._cache.look_up(request)
             if ticket.cached != cached:
-                self._backlog.shelve(request)
+                self.backlog.shelve(request)
             else:
                 yield request
 
     def _note_finished(self) -> None:
         """Prompts that finish in this step leave their prefix for those admitted after them."""
         finished = self._step.finished
-        if self._finished_seen < len(finished) and len(self._backlog) > self._admitted:
+        if self._finished_seen < len(finished) and len(self.backlog) > self._admitted:
             for claim in finished[self._finished_seen :]:
                 self._cache.expect(claim.request, claim.start)
             self._finished_seen = len(finished)
-            self._backlog.release_holds(only=Reason.SHARED_PREFIX)
+            self.backlog.release_holds(only=Reason.SHARED_PREFIX)
 
     def _own_hold(self, request: Request) -> Hold | None:
         scheduler, queues = self._scheduler, self._queues
@@ -121,7 +121,7 @@ class Admission:
                 continue
             if not plain:
                 self._cutter.keep_checkpoint(provider, shared)
-            provider.lend(self._backlog.rank_of(request), shared)
+            provider.lend(self.backlog.rank_of(request), shared)
             return self._hold_for(provider.request, shared)
         return None
 
@@ -136,8 +136,8 @@ class Admission:
         return Hold((provider, shared), Reason.SHARED_PREFIX, applies)
 
     def _pass_over(self, request: Request, hold: Hold) -> None:
-        if request in self._backlog:
-            self._backlog.shelve(request, hold)
+        if request in self.backlog:
+            self.backlog.shelve(request, hold)
         else:
             del self._elsewhere[request]
             self._step.passed_over[request] = hold.reason
@@ -153,8 +153,8 @@ class Admission:
     def _accept(self, claim: Claim) -> None:
         request = claim.request
         self._admitted += 1
-        if request in self._backlog:
-            self._backlog.take(request)
+        if request in self.backlog:
+            self.backlog.take(request)
         else:
             del self._elsewhere[request]
         self._step.add(claim)

@@ -39,11 +39,11 @@ class Backlog:
         self.holds: dict[Hashable, Hold] = {}
         # Set while vLLM admits: the queue then shows only the request to admit next.
         self.offer: Callable[[], Request | None] | None = None
-        # Prompt tokens computed so far: the clock that waiting requests age by.
-        self.tokens_served = 0
+        # The sum of `ticket.work` over the shelves.
+        self.work = 0.0
         self._look_up = look_up
         self._rank = rank
-        self._where: dict[Request, tuple[Shelf, Rank] | None] = {}
+        self._where: dict[Request, tuple[Shelf, Rank, float] | None] = {}
         self._places = itertools.count(1)
         self._cursor = 0
 
@@ -100,27 +100,32 @@ class Backlog:
     def take(self, request: Request) -> None:
         """Takes a request in hand. It still counts as waiting."""
         if (where := self._where.get(request)) is not None:
-            shelf, rank = where
+            shelf, rank, work = where
+            self.work -= work
             del shelf[bisect_left(shelf, (rank,))]
         self._where[request] = None
 
     def shelve(self, request: Request, hold: Hold | None = None) -> None:
         self.take(request)
-        rank = self.rank_of(request)
+        rank, ticket = self.rank_of(request), ticket_of(request)
         if hold is not None:
             shelf = self.holds.setdefault(hold.key, hold).shelf
         else:
-            shelf = self.long if ticket_of(request).long else self.short
+            shelf = self.long if ticket.long else self.short
         insort(shelf, (rank, request))
-        self._where[request] = (shelf, rank)
+        self._where[request] = (shelf, rank, ticket.work)
+        self.work += ticket.work
 
     def release_holds(self, only: Reason | None = None) -> None:
         for hold in list(self.holds.values()):
             if only in (None, hold.reason) and not (hold.shelf and hold.applies()):
                 del self.holds[hold.key]
-                for _, request in hold.shelf:
-                    self._where[request] = None
+                for _, request in hold.shelf[::-1]:
                     self.shelve(request)
+
+    def rank_again(self, request: Request) -> None:
+        if (where := self._where.get(request)) is not None and where[0] is self.long:
+            self.shelve(request)
 
     def look_again(self) -> None:
         """Looks up the next long request in rotation: the cache may have made it shorter."""
@@ -134,9 +139,7 @@ class Backlog:
                 self.shelve(request)
 
     def _enter(self, request: Request, place: int) -> None:
-        earlier = ticket_of(request)  # a preemption does not make a request young again
-        request.prefill_ticket = Ticket(
-            place, earlier.arrived_at if earlier.place else self.tokens_served
-        )
+        # A preemption does not make a request young again.
+        request.prefill_ticket = Ticket(place, arrived_at=ticket_of(request).arrived_at)
         self._look_up(request)
         self.shelve(request)

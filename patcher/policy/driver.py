@@ -138,9 +138,8 @@ class PrefillPolicy:
                 self._start_timer(output, self._decodes_alone, [])
             return
         step = self._queues.step
-        chunks = self._chunks_taken()
-        self._backlog.tokens_served += sum(tokens for _, tokens in chunks)
-        self._start_timer(output, step.decodes, chunks)
+        if self.timer:
+            self._start_timer(output, step.decodes, self._chunks_taken())
         for request, claim in self._claims.items():
             self._settle(claim, self._scheduled.get(request.request_id, 0), step.number)
             if request in self._backlog:

@@ -11,6 +11,8 @@ from .regression import Moments, fit
 # Accelerators read their weights in about the time of a few hundred tokens' arithmetic,
 # so tokens below this count may be priced apart from those above it.
 _KNEE_TOKENS = 256
+_USUAL_DOUBLING_DEPTH = 2.0**15
+_DOUBLING_DEPTHS = (2.0**11, 2.0**20)
 _MEMORY_STEPS = 200
 _REFIT_EVERY = 32
 _RECENT_STEPS = 5
@@ -53,9 +55,15 @@ class StepTimeModel:
         self._coefficients = [0.0] * size
         self._recent: deque[tuple[tuple[float, ...], float]] = deque(maxlen=_RECENT_STEPS)
         self._correction = 1.0
+        # How deep in a prompt attention doubles what a token costs.
+        self._doubling_depth = _USUAL_DOUBLING_DEPTH
 
     def predict(self, work: Work) -> float:
         return self._correction * self._fitted(work.features())
+
+    def work(self, start: int, tokens: int) -> float:
+        """The cost of a stretch of prompt, in tokens at a prompt's start."""
+        return tokens * (1 + (start + tokens / 2) / self._doubling_depth)
 
     def learn(self, work: Work, seconds: float) -> None:
         features = work.features()
@@ -68,6 +76,10 @@ class StepTimeModel:
         self.largest_prefill = max(self.largest_prefill, work.prefill_tokens)
         if is_new or self.samples % _REFIT_EVERY == 0:
             self._coefficients = fit(self._decode_steps, self._prefill_steps)
+            _, _, per_token, above_knee, per_pair, _ = self._coefficients
+            if per_pair and self.samples >= _REFIT_EVERY:
+                low, high = _DOUBLING_DEPTHS
+                self._doubling_depth = min(max((per_token + above_knee) / per_pair, low), high)
         if work.prefill_tokens and max(seconds, self.predict(work)) >= self._floor:
             self._recent.append((features, seconds))
         self._correct()

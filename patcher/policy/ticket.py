@@ -14,8 +14,11 @@ _LONGEST_REST = 8
 class Ticket:
     # Position in first-come order; a preempted request gets one before all others.
     place: int = 0
-    # Prompt tokens that the server had computed when the request arrived.
-    arrived_at: int = 0
+    # For `adaptive`, all in units of work; see `ageing`.
+    work: float = 0.0
+    arrived_at: float | None = None
+    deadline: float | None = None
+    overdue: bool = False
     # Tokens expected from the cache: an estimate, until vLLM's own look-up corrects it.
     cached: int = 0
     estimate: int = -1

@@ -73,7 +73,7 @@ def test_a_missing_policy_file_is_found_and_repaired(patched):
 
 
 def test_a_matching_record_is_no_proof_without_the_code(patched):
-    patched.edit(patched.scheduler, "self.prefill_policy.end_step()", "pass")
+    patched.edit(patched.scheduler, "self.prefill_policy.end_step(scheduler_output)", "pass")
     record = json.loads((patched.package / RECORD_FILE).read_text())
     record["files"]["v1/core/sched/scheduler.py"]["patched"] = digest(
         patched.scheduler.read_bytes()

@@ -18,6 +18,7 @@ OUTPUT_TOKENS = 300
 SLOTS = (
     "--max-num-partial-prefills 3 --max-long-partial-prefills 2 --long-prefill-token-threshold 500"
 )
+ADAPTIVE = "--prefill-policy adaptive --target-itl-ms 20"
 ARGUMENTS = """
 --skip-tokenizer-init --enforce-eager --async-scheduling --max-model-len 4096 --block-size 16
 --num-gpu-blocks-override 300 --max-num-batched-tokens 256 --max-num-seqs 16
@@ -53,7 +54,9 @@ def tokens_received(server, number):
     [
         ("0.24.0", "-m vllm.entrypoints.openai.api_server --model", SLOTS, "policy=slots"),
         ("0.35.0", "-m vllm.entrypoints.cli.main serve", SLOTS, "policy=slots"),
+        ("0.35.0", "-m vllm.entrypoints.cli.main serve", ADAPTIVE, "policy=adaptive"),
     ],
+    ids=["0.24.0-slots", "0.35.0-slots", "0.35.0-adaptive"],
 )
 def test_every_client_that_stays_gets_all_its_tokens(version, entrypoint, flags, logged, tmp_path):
     register_platform(tmp_path)
@@ -67,3 +70,8 @@ def test_every_client_that_stays_gets_all_its_tokens(version, entrypoint, flags,
         server.wait_until(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
         assert server.metric("vllm:num_requests_running") == 0
         assert server.metric("vllm:num_requests_waiting") == 0
+        assert server.metric("vllm:prefill_policy_passed_over_total") > 0
+        assert server.metric("vllm:prefill_policy_slots_in_use") == 0
+        if flags == ADAPTIVE:
+            assert server.metric("vllm:prefill_policy_predicted_step_seconds_total") > 0
+            assert server.metric("vllm:prefill_policy_actual_step_seconds_total") > 0

@@ -1,16 +1,21 @@
-import importlib.util
+import functools
 import logging
-import sys
-from unittest import mock
 
 import pytest
 
-from patcher.engine.wheels import stock_tree
+from .stock import stock_arguments
 
 
 @pytest.fixture(params=[False, True], ids=["sync", "async"])
 def mode(request):
     return {"async_scheduling": request.param}
+
+
+@pytest.fixture(params=["slots", "adaptive"])
+def policy(request):
+    from .harness import adaptive, slots  # this file loads before a vLLM is chosen
+
+    return slots(3) if request.param == "slots" else adaptive()
 
 
 @pytest.fixture(scope="session")
@@ -20,25 +25,7 @@ def release(pytestconfig):
 
 @pytest.fixture(scope="session")
 def stock(pytestconfig):
-    """Gives the engine arguments that select the scheduler from the unpatched wheel."""
-    folder = stock_tree(pytestconfig.getoption("--vllm")) / "vllm/v1/core/sched"
-
-    def load(name):
-        spec = importlib.util.spec_from_file_location(f"vllm.stock_{name}", folder / f"{name}.py")
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
-
-    importlib.import_module("vllm.v1.core.sched.async_scheduler")
-    sync = load("scheduler")
-    with mock.patch.dict(sys.modules, {"vllm.v1.core.sched.scheduler": sync}):
-        overlapped = load("async_scheduler")
-
-    def arguments(async_scheduling=False):
-        chosen = overlapped.AsyncScheduler if async_scheduling else sync.Scheduler
-        return {"scheduler_cls": chosen, "async_scheduling": async_scheduling}
-
-    return arguments
+    return functools.partial(stock_arguments, pytestconfig.getoption("--vllm"))
 
 
 @pytest.fixture

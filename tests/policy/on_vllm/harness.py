@@ -1,6 +1,6 @@
 """Drives vLLM's real scheduler the way its engine loop does."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import replace
 
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -9,6 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from patcher.engine.core import Engine, build_config
 from patcher.engine.shape import ModelShape
+from patcher.sim.cost import REFERENCE
 
 DENSE = ModelShape(max_model_len=131_072, kv_tokens=200_000)
 HYBRID = replace(DENSE, hybrid=True, block_size=1072)
@@ -20,6 +21,10 @@ def slots(p, long=None, threshold=0):
         "max_long_partial_prefills": long or p,
         "long_prefill_token_threshold": threshold,
     }
+
+
+def adaptive(target_ms=50):
+    return {"prefill_policy": "adaptive", "target_itl_ms": target_ms}
 
 
 def image(name, offset, length):
@@ -38,6 +43,25 @@ class Server(Engine):
         self.requests = {}
         self.generated = Counter()
         self.finished = []
+        # A modelled clock, for the policy that reads one.
+        self.cost = REFERENCE.cost
+        self.now = 0.0
+        self.durations = []
+        self._ends = deque()
+        policy = getattr(self.scheduler, "prefill_policy", None)
+        if policy and policy.timer:
+            policy.timer.clock = lambda: self.now
+
+    def schedule(self, throttle_prefills=False):
+        batch = super().schedule(throttle_prefills)
+        seconds = self.cost.step_seconds(batch.tokens.values(), batch.context)
+        self.durations.append(seconds if batch.tokens else 0)
+        self._ends.append(max([self.now, *self._ends]) + self.durations[-1])
+        return batch
+
+    def finish_oldest(self, **output_fields):
+        self.now = max(self.now, self._ends.popleft())
+        return super().finish_oldest(**output_fields)
 
     def submit(self, name, length, output=1, prefix=(), **fields):
         """Adds a prompt that shares `prefix`, and nothing after it, with any other."""

@@ -159,3 +159,14 @@ class SlotsReferee(Referee):
             missed = 0 if request in self.chunks else self.turns_missed[request] + had_a_block
             self.turns_missed[request] = missed
             self.require(missed <= 2 * self.scenario.slots, "rule 5: a slot missed its turn")
+
+
+class AdaptiveReferee(Referee):
+    def check_policy(self):
+        if not self.undisturbed or not self.partial:
+            return
+        room = self.idle + sum(self.chunks.values())
+        if room >= self.block:
+            self.require(self.chunks, "prefills did not advance")
+        if not self.decodes and not self.scenario.shape.hybrid:
+            self.require(self.idle == 0, "budget idled with nobody decoding")

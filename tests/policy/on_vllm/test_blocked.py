@@ -88,9 +88,9 @@ def test_a_remote_load_holds_no_slot_and_is_planned_for_when_it_lands():
     server.run()
 
 
-def test_slots_do_not_ration_remote_loads():
+def test_slots_do_not_ration_remote_loads(policy):
     names = [f"remote-{number}" for number in range(10)]
-    server = with_remote(dict.fromkeys(names, (8000, True)), **slots(2))
+    server = with_remote(dict.fromkeys(names, (8000, True)), **policy)
     for name in names:
         server.submit(name, 8001)
     assert server.step(**arrived(*names)) == {}

@@ -23,8 +23,8 @@ def test_a_speculative_window_is_never_cut():
     assert batch.output.scheduled_spec_decode_tokens == {"chat": [11, 12, 13, 14, 15]}
 
 
-def test_a_fully_cached_prompt_is_admitted_beside_a_prefill_under_speculation():
-    server = Server(**slots(2), speculative_config=dict(NGRAM))
+def test_a_fully_cached_prompt_is_admitted_beside_a_prefill_under_speculation(policy):
+    server = Server(**policy, speculative_config=dict(NGRAM))
     server.submit("first", 161, prefix=[1] * 161)
     server.run()
     server.submit("long", 27_000)
@@ -53,8 +53,8 @@ def test_two_images_that_cannot_share_a_step_take_turns(mode):
     assert [step for step in server.run() if step] == [{"a": 3000}, {"b": 3000}] * 2
 
 
-def test_prompts_that_compete_for_the_encoder_cache_all_finish(mode):
-    server = Server(budget=512, **slots(3), **mode)
+def test_prompts_that_compete_for_the_encoder_cache_all_finish(mode, policy):
+    server = Server(budget=512, **policy, **mode)
     server.give_encoder(600)
     for name in "abc":
         features = [image(f"{name}-{i}", 20 + 550 * i, 500) for i in range(3)]

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from vllm._prefill import admission, cache, driver, slots, step
 
-from .referee import SlotsReferee
+from .harness import adaptive
+from .referee import AdaptiveReferee, SlotsReferee
 from .scenarios import scenarios
 
 
@@ -38,6 +39,17 @@ def slots_keep_every_rule(scenario, only=""):
 
 def test_slots_keep_every_rule(for_all):
     for_all(lambda scenario: slots_keep_every_rule(scenario))
+
+
+def test_adaptive_keeps_the_rules_that_it_shares(for_all):
+    def keeps_them(scenario):
+        # From a target that decodes alone miss, to one that never binds.
+        server = scenario.server(**adaptive({0: 5, 100: 9, 400: 50}[scenario.threshold]))
+        referee = AdaptiveReferee(scenario, server)
+        scenario.play(server, referee)
+        referee.check_the_end()
+
+    for_all(keeps_them)
 
 
 def test_with_the_flags_unset_every_step_is_stocks(for_all, stock):
@@ -76,7 +88,7 @@ def no_dealing(_):
 
 
 BREAKS = {
-    "rule 1": (driver, "prefill_budget", lambda _: lambda scheduler, budget: budget),
+    "rule 1": (driver, "prefill_budget", lambda _: lambda scheduler, budget, decodes: budget),
     "rule 2": (driver.PrefillPolicy, "__init__", one_more_slot),
     "rule 3": (slots.Slots, "rank", newest_first),
     "rule 4": (slots.Slots, "_share_evenly", first_takes_all),

@@ -13,7 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from patcher.engine.core import build_config
 
-from .harness import DENSE, Server, slots
+from .harness import DENSE, Server, adaptive, slots
 
 PROFILE = {
     **slots(2, 2, 24576),
@@ -30,9 +30,10 @@ def test_the_command_line_takes_and_describes_the_flags(monkeypatch):
     monkeypatch.setattr(arg_utils, "NEEDS_HELP", True)
     arg_utils._compute_kwargs.cache_clear()
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-    line = "--max-num-partial-prefills 3 --max_long_partial_prefills=2"
+    line = "--max-num-partial-prefills 3 --max_long_partial_prefills=2 --target-itl-ms 7.5"
     arguments = EngineArgs.from_cli_args(parser.parse_args(line.split()))
     assert (arguments.max_num_partial_prefills, arguments.max_long_partial_prefills) == (3, 2)
+    assert arguments.target_itl_ms == 7.5
     helps = {action.dest: action.help for action in parser._actions}
     assert "share the rest of the token budget" in helps["max_num_partial_prefills"]
     assert "let short prompts pass" in helps["max_long_partial_prefills"]
@@ -57,6 +58,10 @@ def test_the_flags_default_to_stock(log):
     ("arguments", "message"),
     [
         (slots(2, 3), "cannot exceed"),
+        ({"prefill_policy": "adaptive"}, "needs a --target-itl-ms"),
+        ({"target_itl_ms": 50}, "needs --prefill-policy adaptive"),
+        ({**adaptive(), **slots(2)}, "takes neither"),
+        ({**adaptive(), "distributed_executor_backend": "external_launcher"}, "reads a clock"),
         (slots(2, 2, 200_000), "model length"),
         ({**slots(2), "enable_chunked_prefill": False}, "chunked prefill is off"),
         ({**slots(2), "scheduler_cls": Unreviewed}, "Unreviewed may assume stock's chunks"),
