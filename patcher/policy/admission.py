@@ -48,6 +48,8 @@ class Admission:
             ticket = ticket_of(request)
             if hold := self._own_hold(request) or self._prefix_hold(request):
                 self._pass_over(request, hold)
+                if before is not None and hold.reason is Reason.SHARED_PREFIX:
+                    return None  # it has lent its rank, so `before` is out of date
                 continue
             claim = self._cutter.claim(request, ticket.cached, running=False)
             limit = long_limit if ticket.long else short_limit

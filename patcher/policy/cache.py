@@ -1,5 +1,6 @@
 """Questions to vLLM's KV cache that change nothing in it, its hit metrics included."""
 
+import inspect
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -25,6 +26,9 @@ class CacheView:
             and groups[0].block_size == self._hash_size
             and not drafter_lookahead(scheduler)
         )
+        # Releases differ in what they take.
+        count = manager.coordinator.get_num_blocks_to_allocate
+        self._count_parameters = frozenset(inspect.signature(count).parameters)
         # Hashes of the blocks that this step's finishing prompts will cache.
         self._expected: set[Any] = set()
 
@@ -78,8 +82,23 @@ class CacheView:
             return needed
         if self.is_plain:
             return needed - self._count_blocks(request, self._is_in_use)
-        hit = (block for group in self._find_hit(request)[0] for block in group)
-        return needed - sum(block.ref_cnt > 0 and not block.is_null for block in hit)
+        return self._blocks_needed_after_hit(request) + ticket.kv_margin
+
+    def _blocks_needed_after_hit(self, request: Request) -> int:
+        blocks, hit = self._find_hit(request)[:2]
+        arguments = {
+            "request_id": request.request_id,
+            "num_tokens": request.num_tokens,
+            "num_tokens_main_model": request.num_tokens,
+            "new_computed_blocks": blocks,
+            "num_encoder_tokens": 0,
+            "total_computed_tokens": hit,
+            "num_local_computed_tokens": hit,
+            "apply_admission_cap": True,
+            "prefill_end": max(request.num_prompt_tokens, request.num_tokens - 1),
+        }
+        count = self._manager.coordinator.get_num_blocks_to_allocate
+        return int(count(**{k: v for k, v in arguments.items() if k in self._count_parameters}))
 
     def _readable(self, request: Request) -> int:
         """The longest hit the request may take. Its last token is always computed."""

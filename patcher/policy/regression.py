@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import sqrt
 
-_RIDGE = 1e-6
+_JITTER = 1e-9
 
 
 class Moments:
@@ -21,17 +21,20 @@ class Moments:
         ]
 
 
-def fit(*sources: Moments) -> list[float]:
+def fit(sources: Sequence[Moments], ridge: Sequence[float]) -> list[float]:
+    """`ridge` is the penalty on each coefficient's square."""
     rows = [
         list(map(sum, zip(*parts, strict=True)))
         for parts in zip(*(source.rows for source in sources), strict=True)
     ]
-    active = [i for i, row in enumerate(rows) if row[i] > 1e-12]
+    for i, penalty in enumerate(ridge):
+        rows[i][i] += penalty
+    active = list(range(len(rows)))
     norm = {i: sqrt(rows[i][i]) for i in active}
     while True:
         # Scaled to a unit diagonal, as the features differ by nine orders of magnitude.
         system = [
-            [rows[i][j] / norm[i] / norm[j] + _RIDGE * (i == j) for j in active]
+            [rows[i][j] / norm[i] / norm[j] + _JITTER * (i == j) for j in active]
             + [rows[i][-1] / norm[i]]
             for i in active
         ]

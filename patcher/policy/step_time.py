@@ -13,6 +13,10 @@ from .regression import Moments, fit
 _KNEE_TOKENS = 256
 _USUAL_DOUBLING_DEPTH = 2.0**15
 _DOUBLING_DEPTHS = (2.0**11, 2.0**20)
+# For each feature, an amount that would be costly if it filled a step. A coefficient far
+# beyond that needs many samples, or one pause could price a size out of ever being retried.
+_FILLS_A_STEP = (1, 1, 256, 256, 2e6, 1e5)
+_DOUBT = 0.01
 _MEMORY_STEPS = 200
 _REFIT_EVERY = 32
 _RECENT_STEPS = 5
@@ -48,7 +52,8 @@ class StepTimeModel:
         self.largest_prefill = 0
         self.samples = 0
         self._floor = typical_seconds / 2
-        size = len(Work(0, 0).features())
+        size = len(_FILLS_A_STEP)
+        self._ridge = [_DOUBT * (amount / typical_seconds) ** 2 for amount in _FILLS_A_STEP]
         # Apart, so that a long run of decodes does not wash out what prefills cost.
         self._decode_steps = Moments(size, _MEMORY_STEPS)
         self._prefill_steps = Moments(size, _MEMORY_STEPS)
@@ -75,7 +80,7 @@ class StepTimeModel:
         is_new = work.prefill_tokens > self.largest_prefill or self.samples < _REFIT_EVERY
         self.largest_prefill = max(self.largest_prefill, work.prefill_tokens)
         if is_new or self.samples % _REFIT_EVERY == 0:
-            self._coefficients = fit(self._decode_steps, self._prefill_steps)
+            self._coefficients = fit((self._decode_steps, self._prefill_steps), self._ridge)
             _, _, per_token, above_knee, per_pair, _ = self._coefficients
             if per_pair and self.samples >= _REFIT_EVERY:
                 low, high = _DOUBLING_DEPTHS

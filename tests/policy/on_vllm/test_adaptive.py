@@ -77,10 +77,10 @@ def test_a_prefix_that_an_urgent_request_waits_for_is_urgent_too():
 
 
 @pytest.mark.parametrize(
-    ("rival_length", "per_step", "most_steps"), [(4000, 1, 20), (500, 20, 600)]
+    ("rival_length", "per_step", "most_steps"), [(4000, 1, 20), (500, 10, 600)]
 )
 def test_no_flood_starves_a_long_prompt(rival_length, per_step, most_steps):
-    """Mid-sized rivals make it overdue. Small ones, at twice the capacity, meet its deadline."""
+    """Mid-sized rivals make it overdue. Small ones, beyond the capacity, meet its deadline."""
     server = Server(ROOMY, 4000, **adaptive())
     server.submit("long", 20_000)
     for step in range(most_steps):

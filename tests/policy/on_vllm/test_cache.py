@@ -16,7 +16,10 @@ def test_a_cold_system_prompt_is_computed_once(shape, mode, policy):
         server.submit(name, 13_000, prefix=SYSTEM_PROMPT)
     first = server.step()
     assert list(first) == ["a"]
-    assert server.reasons() == {"b": "shared_prefix"}
+    # Under adaptive the first prompt takes the step before the second is looked at.
+    assert server.reasons() == {
+        "b": "token_budget" if "target_itl_ms" in policy else "shared_prefix"
+    }
     computed = sum(sum(tokens.values()) for tokens in [first, *server.run()])
     assert computed == 2 * 13_000 - 6500 // shape.block_size * shape.block_size
 

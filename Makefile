@@ -1,0 +1,62 @@
+PYTHON ?= python3
+VENV ?= .venv
+VLLM ?= 0.35.0
+EXAMPLES ?= 3000
+bin = $(VENV)/bin
+ready = $(VENV)/.ready
+demo_tree = build/demo
+
+# Without bytecode, every import of vLLM takes three times as long.
+unexport PYTHONDONTWRITEBYTECODE
+
+.DEFAULT_GOAL := help
+.PHONY: help setup demo test test-server lint matrix properties bench bench-speed bench-server
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
+
+include docker/targets.mk
+
+$(ready): pyproject.toml patcher/engine/requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(bin)/python -m pip install --quiet -e '.[dev]' -r patcher/engine/requirements.txt
+	@touch $@
+
+setup: $(ready) ## Create .venv with the tool and vLLM's dependencies
+
+demo: $(ready) ## Patch a copy of the official wheel, check it, and compare it with stock
+	@rm -rf $(demo_tree)
+	@$(bin)/python -c 'from patcher.engine.wheels import *; copy_tree(stock_tree("$(VLLM)"), Path("$(demo_tree)"))'
+	$(bin)/vllm-prefill patch --root $(demo_tree)
+	$(bin)/vllm-prefill patch --root $(demo_tree) --check
+	$(bin)/vllm-prefill simulate mixed --vllm $(VLLM) --compare mixed --compare adaptive \
+		--ttft-ms 1000 --ttft-alone-multiple 3 --tpot-ms 50
+
+test: $(ready) ## Run the tests that need no server
+	$(bin)/python -m pytest
+
+test-server: $(ready) ## Run the tests that start a whole vLLM server on the CPU
+	$(bin)/python -m pytest tests/server -m '$(or $(MARKS),server)'
+
+lint: $(ready) ## Run ruff and mypy
+	$(bin)/ruff check .
+	$(bin)/ruff format --check .
+	$(bin)/mypy
+
+matrix: $(ready) ## Patch, test and revert every release, or RELEASES=...
+	$(bin)/python -m tests.matrix $(RELEASES)
+
+properties: $(ready) ## Search EXAMPLES random scenarios on release VLLM
+	$(bin)/python -m pytest tests/policy/on_vllm/test_properties.py -k 'not deliberate_break' \
+		--vllm $(VLLM) --examples $(EXAMPLES)
+
+bench: $(ready) ## Compare the policies with the best stock settings, in modelled time
+	$(bin)/python -m benchmarks.policies $(ARGS)
+
+bench-speed: $(ready) ## Time the patcher, the scheduler and the simulator
+	$(bin)/python -m benchmarks.patching
+	$(bin)/python -m benchmarks.scheduler_cpu $(VLLM)
+	$(bin)/python -m benchmarks.simulator_speed $(ARGS)
+
+bench-server: $(ready) ## Compare the policies with stock on the CPU server, in real time
+	$(bin)/python -m benchmarks.cpu_server

@@ -1,0 +1,94 @@
+"""CPU per step under each policy, as a ratio to the unpatched scheduler in the same run."""
+
+import gc
+import sys
+import time
+from typing import Any
+
+from patcher.engine.activate import activate
+from patcher.engine.trees import patched_tree
+from patcher.engine.wheels import stock_tree
+from patcher.report.text import format_table
+
+WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 200, 30, 20
+SYSTEM_PROMPT = [1] * 2000
+# Prompt lengths in rotation, and the prefix that they share.
+QUEUES: dict[str, tuple[list[int], list[int]]] = {
+    "all long": ([6000], []),
+    "all long, shared prefix": ([8000], SYSTEM_PROMPT),
+    "one in ten long": ([6000, *[400] * 9], []),
+}
+
+
+class Load:
+    """A scheduler whose queue is kept at one length."""
+
+    def __init__(self, queue: str, waiting: int, **arguments: Any) -> None:
+        from tests.policy.on_vllm.harness import DENSE, Server
+
+        shape = type(DENSE)(kv_tokens=2_000_000)
+        self.server = Server(shape, seqs=256, **{"async_scheduling": True} | arguments)
+        self.lengths, self.prefix = QUEUES[queue]
+        self.waiting = waiting
+        self.run(WARM_UP_STEPS)
+
+    def run(self, steps: int) -> tuple[float, float, float]:
+        """Seconds in schedule(), seconds with update_from_output() too, and tokens, per step."""
+        server, scheduler = self.server, self.server.scheduler
+        spent = {"schedule": 0.0, "update_from_output": 0.0}
+
+        def timed(name: str) -> Any:
+            def call(*arguments: Any) -> Any:
+                start = time.thread_time()
+                result = getattr(type(scheduler), name)(scheduler, *arguments)
+                spent[name] += time.thread_time() - start
+                return result
+
+            return call
+
+        for name in spent:
+            setattr(scheduler, name, timed(name))
+        tokens = 0
+        for _ in range(steps):
+            while scheduler.get_request_counts()[1] < self.waiting:
+                number = len(server.requests)
+                length = self.lengths[number % len(self.lengths)]
+                server.submit(str(number), length, output=40, prefix=self.prefix)
+            tokens += sum(server.step().values())
+        return spent["schedule"] / steps, sum(spent.values()) / steps, tokens / steps
+
+
+def compare(version: str, queue: str, waiting: int, knobs: dict[str, Any]) -> list[str]:
+    from tests.policy.on_vllm.stock import stock_arguments
+
+    patched = Load(queue, waiting, **knobs)
+    # Stock gets the budget that gives it steps of the same size.
+    budget = round(patched.run(100)[2])
+    stock = Load(queue, waiting, budget=budget, **stock_arguments(version, True))
+    rounds = [(patched.run(STEPS_PER_ROUND), stock.run(STEPS_PER_ROUND)) for _ in range(ROUNDS)]
+    ours, theirs = ([sum(r[side][i] for r in rounds) / ROUNDS for i in (0, 1)] for side in (0, 1))
+    del patched, stock
+    gc.collect()
+    micros = [f"{side[0] * 1e6:.0f}" for side in (theirs, ours)]
+    return [*micros, f"{ours[0] / theirs[0]:.2f}", f"{ours[1] / theirs[1]:.2f}"]
+
+
+def main(version: str) -> None:
+    activate(patched_tree(stock_tree(version)))
+    from tests.policy.on_vllm.harness import adaptive, slots
+
+    gc.disable()
+    policies = {"slots P=2 L=2": slots(2), "slots P=4 L=1": slots(4, 1, 4096)}
+    policies["adaptive"] = adaptive() | {"budget": 16384}
+    rows = [
+        [name, queue, f"{waiting:,}", *compare(version, queue, waiting, knobs)]
+        for name, knobs in policies.items()
+        for queue in QUEUES
+        for waiting in (100, 5000)
+    ]
+    header = ["Policy", "Queue", "Waiting", "Stock, us", "Policy, us", "Ratio", "With the update"]
+    print(f"vLLM {version}, CPU per schedule() call", format_table(header, rows, left=2), sep="\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1] if len(sys.argv) > 1 else "0.35.0")
