@@ -29,6 +29,8 @@ class Admission:
         self._admitted = 0
         self._blocks_taken = 0
         self._finished_seen = 0
+        for claim in self._step.claims:
+            self._keep_prefix_for_next(claim)
 
     def draw(
         self, short_limit: float, long_limit: float, before: Rank | None = None
@@ -161,6 +163,17 @@ class Admission:
             del self._elsewhere[request]
         self._step.add(claim)
         self._queues.note_adapter(request)
+        self._keep_prefix_for_next(claim)
+
+    def _keep_prefix_for_next(self, claim: Claim) -> None:
+        """The next in line may not be drawn until this prompt is past what they share."""
+        if self._cache.is_plain:
+            return
+        for shelf in filter(None, (self.backlog.short, self.backlog.long)):
+            request = shelf[0][1]
+            beyond = max(ticket_of(request).cached, claim.start)
+            if shared := self._cache.shared_prefix(request, claim.request, beyond):
+                self._cutter.keep_checkpoint(claim, shared)
 
     @cached_property
     def _elsewhere(self) -> dict[Request, None]:

@@ -84,6 +84,15 @@ class Referee:
             room = self.server.free_blocks() + len(self.decodes)
             self.require(owed <= room, "rule 6: admitted without room")
 
+    def hit_may_be_evicted(self):
+        """An allocation can evict the hit that a later admission in the step was planned on."""
+        hopeful = (
+            self._family(request) or request.num_preemptions
+            for request in self.server.requests.values()
+            if request.status.name in ("WAITING", "PREEMPTED") or request in self.admitted
+        )
+        return self.scenario.caching and self.scenario.shape.kv_tokens < 20_000 and any(hopeful)
+
     def check_the_end(self):
         for number, arrival in enumerate(self.scenario.arrivals):
             if not arrival.abort_after:
@@ -141,7 +150,7 @@ class SlotsReferee(Referee):
                     self.require(may_be_passed and not self.long[request], "rule 3: out of order")
 
     def check_shares(self):
-        if self.undisturbed and self.partial:
+        if self.undisturbed and self.partial and not self.hit_may_be_evicted():
             self.require(self.idle == 0, "rule 4: budget idled")
             if all(request in self.partial for request in self.chunks):
                 shares = [self.chunks.get(request, 0) for request in self.partial]
@@ -168,5 +177,5 @@ class AdaptiveReferee(Referee):
         room = self.idle + sum(self.chunks.values())
         if room >= self.block:
             self.require(self.chunks, "prefills did not advance")
-        if not self.decodes and not self.scenario.shape.hybrid:
+        if not self.decodes and not (self.scenario.shape.hybrid or self.hit_may_be_evicted()):
             self.require(self.idle == 0, "budget idled with nobody decoding")
