@@ -19,6 +19,7 @@ COMMANDS = {
     "explain": "show step by step who got tokens and what stopped the others",
     "setup": "install what simulate needs to run vLLM's scheduler without a GPU",
     "replay": "send a trace to a live server and measure its latencies",
+    "buckets": "write the warm-up buckets for Intel Gaudi, from sequence lengths or a trace",
 }
 
 

@@ -7,10 +7,11 @@ from patcher.workload import Trace, load_trace
 from patcher.workload.builtin import WORKLOADS
 
 
-def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
+def add_trace_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
     group = parser.add_argument_group("trace")
     group.add_argument(
         "trace",
+        nargs="?" if optional else None,
         metavar="TRACE",
         help=f"a JSONL or CSV file, plain or gzip, or a built-in workload: {', '.join(WORKLOADS)}",
     )
