@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from patcher.errors import UserError
+from patcher.gaudi import variables as gaudi
 from patcher.knobs import profiles
+from patcher.launch.gaudi import write_buckets
 from patcher.launch.options import EXTRA_ARGS
 from patcher.launch.plan import SETTABLE, VLLM_SERVE, Launch, plan_launch
 from patcher.launch.secrets import REDACTED, SECRETS, redact
@@ -33,6 +35,9 @@ def main(argv: list[str]) -> int:
         _print_launch(launch)
         return 0
     if launch.settings:
+        if launch.buckets:
+            path = launch.environ[gaudi.BUCKET_FILE] = write_buckets(launch.buckets)
+            launch.settings.notes.append(f"{gaudi.BUCKET_FILE}={path}")
         for line in [*launch.settings.notes, _shown_command(launch)]:
             print(f"vllm-prefill serve: {line}", file=sys.stderr)
     _exec(launch.command, launch.environ)
@@ -69,6 +74,8 @@ def _print_launch(launch: Launch) -> None:
     _print_rows(rows)
     for note in settings.notes:
         print(f"note: {note}")
+    if launch.buckets:
+        print(f"\n{gaudi.BUCKET_FILE} would name this file:", *launch.buckets, sep="\n")
 
 
 def _print_help() -> None:
@@ -78,6 +85,7 @@ def _print_help() -> None:
             (profiles.VARIABLE, f"{', '.join(profiles.shipped_profiles())}, or a YAML file"),
             *((knob.variable, knob.meaning) for knob in SETTABLE),
             (EXTRA_ARGS, "More arguments for vLLM, quoted as for a shell"),
+            *gaudi.MEANINGS.items(),
         ]
     )
     print()

@@ -1,9 +1,10 @@
 """Turn arguments, variables and a profile into the `vllm serve` command to exec."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from patcher.errors import UserError
+from patcher.gaudi import variables as gaudi
 from patcher.knobs import profiles
 from patcher.knobs.resolve import resolve
 from patcher.knobs.settings import Settings, read_explicit
@@ -13,6 +14,7 @@ from patcher.launch.arguments import Arguments, read_arguments
 from patcher.launch.capture import fit_capture_size
 from patcher.launch.extra_args import join_extra_args
 from patcher.launch.flags import without
+from patcher.launch.gaudi import plan_buckets
 from patcher.launch.installed import fit_to_install
 from patcher.launch.options import EXTRA_ARGS, MODEL, MODEL_LENGTH, OPTIONS
 from patcher.launch.secrets import move_secrets
@@ -28,6 +30,8 @@ class Launch:
     environ: dict[str, str]
     settings: Settings | None
     """None when the arguments pass through untouched."""
+    buckets: list[str] = field(default_factory=list)
+    """The lines of the Gaudi bucket file to write first, if any."""
 
 
 def plan_launch(words: Sequence[str], environ: Mapping[str, str]) -> Launch:
@@ -39,6 +43,7 @@ def plan_launch(words: Sequence[str], environ: Mapping[str, str]) -> Launch:
     settings = _resolve(model, arguments, environ)
     child_environ = dict(environ)
     secrets = move_secrets(arguments, child_environ, settings.notes)
+    buckets = plan_buckets(settings, arguments, child_environ)
     needs_patch_flags = any(s.knob.patch_only or not s.explicit for s in settings.by_knob.values())
     patched = needs_patch_flags and fit_to_install(settings)
 
@@ -51,11 +56,11 @@ def plan_launch(words: Sequence[str], environ: Mapping[str, str]) -> Launch:
         command += ["--config", config]
     rewritten = {"--config", *(knob.flag for knob in SETTABLE)}
     command += without(words, secrets + [f for f in arguments.typed if f.name in rewritten])
-    return Launch(command, child_environ, settings)
+    return Launch(command, child_environ, settings, buckets)
 
 
 def _passes_through(environ: Mapping[str, str]) -> bool:
-    variables = [EXTRA_ARGS, *(knob.variable for knob in SETTABLE)]
+    variables = [EXTRA_ARGS, *gaudi.MEANINGS, *(knob.variable for knob in SETTABLE)]
     no_profile = read_variable(environ, profiles.VARIABLE) in (None, profiles.STOCK)
     return no_profile and not any(read_variable(environ, name) for name in variables)
 
