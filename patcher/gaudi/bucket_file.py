@@ -21,7 +21,7 @@ def prompt_grid(limits: Limits) -> tuple[list[int], list[int]]:
     longest = min(limits.budget, limits.model_length)
     most_context = limits.blocks(limits.model_length - 1)
     queries = geometric(limits.block_size, longest, ceil(log2(longest)))
-    contexts = doublings(1, most_context)
+    contexts = doublings(2, most_context)
     return [query for query in queries if query > 1], [0, *contexts]  # 1 would mean decode
 
 

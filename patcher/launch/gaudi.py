@@ -16,7 +16,7 @@ from patcher.knobs.values import count, read_variable
 from patcher.launch.arguments import Arguments
 from patcher.launch.options import MODEL_LENGTH
 
-_LIMIT_KNOBS = (MODEL_LENGTH, SEQUENCES, BUDGET)
+_ANY_MODEL_LENGTH = 2**24
 _KV_BLOCKS = Knob("num_gpu_blocks_override", "Blocks in the KV cache", count(1, "4096"))
 
 
@@ -86,7 +86,7 @@ def _check_file_limits(stated: Limits, settings: Settings, arguments: Arguments)
             f"--block-size is {block_size}; {remedy}"
         )
     made_for = (stated.model_length, stated.sequences, stated.budget)
-    for knob, most in zip(_LIMIT_KNOBS, made_for, strict=True):
+    for knob, most in zip((MODEL_LENGTH, SEQUENCES, BUDGET), made_for, strict=True):
         value = settings.value(knob)
         problem = f"{BUCKET_FILE} was made for {knob.variable}={most}, but the server has "
         problem += str(settings.get(knob) or "vLLM's default")
@@ -108,18 +108,22 @@ def _prepare_plugin(environ: dict[str, str], notes: list[str]) -> None:
 
 
 def _limits(settings: Settings, arguments: Arguments, environ: Mapping[str, str]) -> Limits:
-    # vLLM would take these from the model and the device, too late for the file.
-    needed = {knob: settings.value(knob) for knob in _LIMIT_KNOBS}
-    if unknown := [knob.variable for knob, value in needed.items() if not isinstance(value, int)]:
-        raise UserError(
-            "the Gaudi buckets have to cover the largest batch; "
-            f"set {' and '.join(unknown)} to a number"
-        )
-    length, sequences, budget = (int(value) for value in needed.values() if value)
+    # vLLM would take these from the device, too late for the file.
+    sequences, budget = settings.value(SEQUENCES), settings.value(BUDGET)
+    if not (sequences and budget):
+        unset = " and ".join(k.variable for k in (SEQUENCES, BUDGET) if not settings.get(k))
+        raise UserError(f"the Gaudi buckets have to cover the largest batch; set {unset}")
     block_size = _block_size(arguments)
     kv_blocks = _flag_value(arguments, _KV_BLOCKS)
     kv_tokens = kv_blocks * block_size if kv_blocks else variables.read_kv_tokens({}, environ)
-    return Limits(length, sequences, budget, block_size, kv_tokens)
+    length = settings.value(MODEL_LENGTH)
+    if not isinstance(length, int):
+        length = kv_tokens or _ANY_MODEL_LENGTH
+        settings.notes.append(
+            f"the Gaudi buckets reach {length} tokens, and the plugin will drop those beyond the "
+            f"model's length, with warnings; set MAX_MODEL_LEN to a number for an exact fit"
+        )
+    return Limits(length, int(sequences), int(budget), block_size, kv_tokens)
 
 
 def _block_size(arguments: Arguments) -> int:
