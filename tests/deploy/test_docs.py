@@ -36,6 +36,7 @@ def test_compose_the_example_and_the_manual_list_the_same_variables():
     in_compose = {*re.findall(r"\$\{(\w+)", compose), *re.findall(r"(?m)^ +([A-Z_]+):$", compose)}
     in_example = set(re.findall(r"(?m)^#(\w+)=", (ROOT / ".env.example").read_text()))
     in_manual = {row[0] for row in ROWS if re.fullmatch(r"[A-Z_]+", row[0])}
+    in_manual.update(re.findall(r"(?m)^\| `([A-Z_]+)` \|", (ROOT / "docs/gaudi.md").read_text()))
     assert in_compose == in_example == in_manual >= VARIABLES
 
 

@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+from patcher.gaudi import variables as gaudi
 from patcher.launch.options import EXTRA_ARGS
 from patcher.launch.plan import SETTABLE, plan_launch
 from patcher.launch.secrets import SECRETS
 
 ROOT = Path(__file__).parents[2]
 VARIABLES = {"PROFILE", EXTRA_ARGS, *SECRETS.values(), *(knob.variable for knob in SETTABLE)}
+GAUDI_VARIABLES = {*gaudi.MEANINGS, gaudi.BUCKET_FILE, gaudi.CONTIGUOUS_PA}
 RECORDER = """\
 import json, os, sys
 print(json.dumps({"arguments": sys.argv[1:], "environ": dict(os.environ), "pid": os.getpid()}))
@@ -28,7 +30,8 @@ def planned(arguments="", **environ):
 
 
 def clean_environ(**variables):
-    inherited = {k: v for k, v in os.environ.items() if k not in {*VARIABLES, "PYTHONPATH"}}
+    ours = {*VARIABLES, *GAUDI_VARIABLES, "PYTHONPATH"}
+    inherited = {k: v for k, v in os.environ.items() if k not in ours}
     return inherited | {name: str(value) for name, value in variables.items()}
 
 
