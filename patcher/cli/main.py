@@ -20,6 +20,7 @@ COMMANDS = {
     "calibrate": "make a cost model from a live server, recorded runs or a data sheet",
     "setup": "install what simulate needs to run vLLM's scheduler without a GPU",
     "replay": "send a trace to a live server and measure its latencies",
+    "buckets": "write the warm-up buckets for Intel Gaudi, from sequence lengths or a trace",
 }
 
 

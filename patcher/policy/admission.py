@@ -22,13 +22,15 @@ class Admission:
     ) -> None:
         self._scheduler = scheduler
         self._queues = queues
-        self._backlog: Backlog = queues.backlog
+        self.backlog: Backlog = queues.backlog
         self._cache = cache
         self._cutter = cutter
         self._step = queues.step
         self._admitted = 0
         self._blocks_taken = 0
         self._finished_seen = 0
+        for claim in self._step.claims:
+            self._keep_prefix_for_next(claim)
 
     def draw(
         self, short_limit: float, long_limit: float, before: Rank | None = None
@@ -48,6 +50,8 @@ class Admission:
             ticket = ticket_of(request)
             if hold := self._own_hold(request) or self._prefix_hold(request):
                 self._pass_over(request, hold)
+                if before is not None and hold.reason is Reason.SHARED_PREFIX:
+                    return None  # it has lent its rank, so `before` is out of date
                 continue
             claim = self._cutter.claim(request, ticket.cached, running=False)
             limit = long_limit if ticket.long else short_limit
@@ -73,7 +77,7 @@ class Admission:
             if request in self._elsewhere and qualifies(request):
                 yield request
         self._note_finished()
-        shelves: tuple[Shelf, ...] = (self._backlog.short, self._backlog.long)
+        shelves: tuple[Shelf, ...] = (self.backlog.short, self.backlog.long)
         while heads := [shelf[0] for shelf in shelves if shelf and qualifies(shelf[0][1])]:
             rank, request = min(heads)
             if before is not None and before < rank:
@@ -82,18 +86,18 @@ class Admission:
             cached = ticket.cached
             self._cache.look_up(request)
             if ticket.cached != cached:
-                self._backlog.shelve(request)
+                self.backlog.shelve(request)
             else:
                 yield request
 
     def _note_finished(self) -> None:
         """Prompts that finish in this step leave their prefix for those admitted after them."""
         finished = self._step.finished
-        if self._finished_seen < len(finished) and len(self._backlog) > self._admitted:
+        if self._finished_seen < len(finished) and len(self.backlog) > self._admitted:
             for claim in finished[self._finished_seen :]:
                 self._cache.expect(claim.request, claim.start)
             self._finished_seen = len(finished)
-            self._backlog.release_holds(only=Reason.SHARED_PREFIX)
+            self.backlog.release_holds(only=Reason.SHARED_PREFIX)
 
     def _own_hold(self, request: Request) -> Hold | None:
         scheduler, queues = self._scheduler, self._queues
@@ -121,7 +125,7 @@ class Admission:
                 continue
             if not plain:
                 self._cutter.keep_checkpoint(provider, shared)
-            provider.lend(self._backlog.rank_of(request), shared)
+            provider.lend(self.backlog.rank_of(request), shared)
             return self._hold_for(provider.request, shared)
         return None
 
@@ -136,8 +140,8 @@ class Admission:
         return Hold((provider, shared), Reason.SHARED_PREFIX, applies)
 
     def _pass_over(self, request: Request, hold: Hold) -> None:
-        if request in self._backlog:
-            self._backlog.shelve(request, hold)
+        if request in self.backlog:
+            self.backlog.shelve(request, hold)
         else:
             del self._elsewhere[request]
             self._step.passed_over[request] = hold.reason
@@ -153,12 +157,23 @@ class Admission:
     def _accept(self, claim: Claim) -> None:
         request = claim.request
         self._admitted += 1
-        if request in self._backlog:
-            self._backlog.take(request)
+        if request in self.backlog:
+            self.backlog.take(request)
         else:
             del self._elsewhere[request]
         self._step.add(claim)
         self._queues.note_adapter(request)
+        self._keep_prefix_for_next(claim)
+
+    def _keep_prefix_for_next(self, claim: Claim) -> None:
+        """The next in line may not be drawn until this prompt is past what they share."""
+        if self._cache.is_plain:
+            return
+        for shelf in filter(None, (self.backlog.short, self.backlog.long)):
+            request = shelf[0][1]
+            beyond = max(ticket_of(request).cached, claim.start)
+            if shared := self._cache.shared_prefix(request, claim.request, beyond):
+                self._cutter.keep_checkpoint(claim, shared)
 
     @cached_property
     def _elsewhere(self) -> dict[Request, None]:

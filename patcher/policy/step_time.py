@@ -11,6 +11,12 @@ from .regression import Moments, fit
 # Accelerators read their weights in about the time of a few hundred tokens' arithmetic,
 # so tokens below this count may be priced apart from those above it.
 _KNEE_TOKENS = 256
+_USUAL_DOUBLING_DEPTH = 2.0**15
+_DOUBLING_DEPTHS = (2.0**11, 2.0**20)
+# For each feature, an amount that would be costly if it filled a step. A coefficient far
+# beyond that needs many samples, or one pause could price a size out of ever being retried.
+_FILLS_A_STEP = (1, 1, 256, 256, 2e6, 1e5)
+_DOUBT = 0.01
 _MEMORY_STEPS = 200
 _REFIT_EVERY = 32
 _RECENT_STEPS = 5
@@ -46,16 +52,23 @@ class StepTimeModel:
         self.largest_prefill = 0
         self.samples = 0
         self._floor = typical_seconds / 2
-        size = len(Work(0, 0).features())
+        size = len(_FILLS_A_STEP)
+        self._ridge = [_DOUBT * (amount / typical_seconds) ** 2 for amount in _FILLS_A_STEP]
         # Apart, so that a long run of decodes does not wash out what prefills cost.
         self._decode_steps = Moments(size, _MEMORY_STEPS)
         self._prefill_steps = Moments(size, _MEMORY_STEPS)
         self._coefficients = [0.0] * size
         self._recent: deque[tuple[tuple[float, ...], float]] = deque(maxlen=_RECENT_STEPS)
         self._correction = 1.0
+        # How deep in a prompt attention doubles what a token costs.
+        self._doubling_depth = _USUAL_DOUBLING_DEPTH
 
     def predict(self, work: Work) -> float:
         return self._correction * self._fitted(work.features())
+
+    def work(self, start: int, tokens: int) -> float:
+        """The cost of a stretch of prompt, in tokens at a prompt's start."""
+        return tokens * (1 + (start + tokens / 2) / self._doubling_depth)
 
     def learn(self, work: Work, seconds: float) -> None:
         features = work.features()
@@ -67,7 +80,11 @@ class StepTimeModel:
         is_new = work.prefill_tokens > self.largest_prefill or self.samples < _REFIT_EVERY
         self.largest_prefill = max(self.largest_prefill, work.prefill_tokens)
         if is_new or self.samples % _REFIT_EVERY == 0:
-            self._coefficients = fit(self._decode_steps, self._prefill_steps)
+            self._coefficients = fit((self._decode_steps, self._prefill_steps), self._ridge)
+            _, _, per_token, above_knee, per_pair, _ = self._coefficients
+            if per_pair and self.samples >= _REFIT_EVERY:
+                low, high = _DOUBLING_DEPTHS
+                self._doubling_depth = min(max((per_token + above_knee) / per_pair, low), high)
         if work.prefill_tokens and max(seconds, self.predict(work)) >= self._floor:
             self._recent.append((features, seconds))
         self._correct()
