@@ -1,6 +1,8 @@
 """Write an output file whole or not at all, and never over another unasked."""
 
+import contextlib
 import os
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,17 +20,36 @@ def check_writable(path: Path, *, overwrite: bool) -> None:
 
 
 def write_lines(path: Path, lines: Iterable[str], *, overwrite: bool) -> None:
+    write_text(path, (f"{line}\n" for line in lines), overwrite=overwrite)
+
+
+def write_text(path: Path, pieces: Iterable[str], *, overwrite: bool) -> None:
     check_writable(path, overwrite=overwrite)
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
-        file = draft.open("x", encoding="utf-8", newline="\n")
+        file = draft.open("x", encoding="utf-8", errors="surrogateescape", newline="")
         try:
             with file:
-                file.writelines(f"{line}\n" for line in lines)
+                _match_owner(target, file.fileno())
+                file.writelines(pieces)
             check_writable(path, overwrite=overwrite)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _match_owner(target: Path, draft: int) -> None:
+    """A replaced file keeps its owner and mode: it may hold secrets.
+
+    A new file of root's goes to its folder's owner, as a container's output should.
+    """
+    exists = target.exists()
+    model = (target if exists else target.parent).stat()
+    if exists or os.geteuid() == 0:
+        with contextlib.suppress(OSError):  # not every user and file system can
+            os.fchown(draft, model.st_uid, model.st_gid)
+    if exists:
+        os.fchmod(draft, stat.S_IMODE(model.st_mode))

@@ -8,6 +8,7 @@ import signal
 import sys
 from functools import partial
 
+from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
 from patcher.cli.numbers import non_negative_int, share
 from patcher.cli.server_arguments import add_server_arguments, server_from_arguments
 from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
@@ -17,8 +18,9 @@ from patcher.client.payloads import request_payload
 from patcher.client.replay import Replay, replay
 from patcher.client.server import Server
 from patcher.extras import needs_analysis_extra
-from patcher.report.replay_text import format_replay
+from patcher.report.replay_text import format_replay, replay_remarks
 from patcher.report.trace_text import trace_heading
+from patcher.results.reported import ReportedRun
 from patcher.results.summarise import summarise
 from patcher.workload import PromptBuilder, Trace
 
@@ -28,6 +30,7 @@ with needs_analysis_extra("the progress bar"):
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
+    check_html(args)
     targets, server = targets_from_arguments(args), server_from_arguments(args)
     trace = trace_from_arguments(args, keep_bodies=True)
     print(trace_heading(trace), end="\n\n", file=sys.stderr if args.json else None, flush=True)
@@ -39,6 +42,15 @@ def main(argv: list[str]) -> int:
         print(json.dumps({**summary, "trace": source, "replay": details}, indent=2))
     else:
         print(format_replay(summary, details))
+    if args.html:
+        from patcher.report.html.pages import runs_page
+
+        lines = [
+            f"Times are measured by this client, on {model}.",
+            *replay_remarks(summary, details),
+        ]
+        runs = {model: ReportedRun(summary, run.results)}
+        write_html(args, runs_page("Replay of", trace, runs, targets, lines))
     if run.interrupted:
         return 128 + signal.SIGINT
     if failure := gate_failure(summary, args.fail_under):
@@ -85,4 +97,5 @@ def _parser() -> argparse.ArgumentParser:
         help="seed of token prompts (default: a new one, so that no run warms the next's cache)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
+    add_html_arguments(parser)
     return parser

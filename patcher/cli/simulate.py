@@ -4,6 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
+from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
 from patcher.cli.knob_arguments import add_knob_arguments, settings_from_arguments
 from patcher.cli.machine_arguments import (
     add_machine_arguments,
@@ -17,6 +18,7 @@ from patcher.report.comparison import format_comparison
 from patcher.report.simulation_text import format_knobs, modelled_notice
 from patcher.report.text import printable
 from patcher.report.trace_text import trace_heading
+from patcher.results.reported import ReportedRun
 from patcher.results.summarise import summarise
 from patcher.sim.comparison import settings_to_compare
 from patcher.sim.job import job_for
@@ -25,6 +27,7 @@ from patcher.sim.simulator import Simulator
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
+    check_html(args)
     compared = settings_to_compare(settings_from_arguments(args), args.compare)
     machine, targets = machine_from_arguments(args), targets_from_arguments(args)
     trace = trace_from_arguments(args)
@@ -38,6 +41,12 @@ def main(argv: list[str]) -> int:
         name: summarise(run.results, "modelled", targets, args.short_tokens)
         for name, run in runs.items()
     }
+    notice = modelled_notice(simulator.version, machine.name)
+    failures = [
+        printable(f"{name}: {count:,} failed: {error}")
+        for name, summary in summaries.items()
+        for error, count in summary["errors"].items()
+    ]
     if args.json:
         report = {
             "format": 1,
@@ -51,14 +60,19 @@ def main(argv: list[str]) -> int:
             ],
         }
         print(json.dumps(report, indent=2))
-        return 0
-    print(trace_heading(trace), modelled_notice(simulator.version, machine.name), "", sep="\n")
-    for name, each in compared.items():
-        print(printable(f"{name}: {format_knobs(each.values())}"))
-    print("", format_comparison(summaries), sep="\n")
-    for name, summary in summaries.items():
-        for error, count in summary["errors"].items():
-            print(printable(f"{name}: {count:,} failed: {error}"))
+    else:
+        print(trace_heading(trace), notice, "", sep="\n")
+        for name, each in compared.items():
+            print(printable(f"{name}: {format_knobs(each.values())}"))
+        print("", format_comparison(summaries), *failures, sep="\n")
+    if args.html:
+        from patcher.report.html.pages import runs_page
+
+        shown = {
+            name: ReportedRun(summaries[name], runs[name].results, each.policy, each.values())
+            for name, each in compared.items()
+        }
+        write_html(args, runs_page("Simulation of", trace, shown, targets, [notice, *failures]))
     return 0
 
 
@@ -76,4 +90,5 @@ def _parser() -> argparse.ArgumentParser:
         help="add a column: a profile, variables, or both, as in 'mixed MAX_NUM_SEQS=32'",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
+    add_html_arguments(parser)
     return parser

@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
 from patcher.cli.numbers import positive_int
 from patcher.cli.trace_arguments import add_trace_arguments, trace_from_arguments
 from patcher.files import check_writable
@@ -16,6 +17,7 @@ from patcher.workload.native import export_trace
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
+    check_html(args, args.export)
     if args.export:
         check_writable(args.export, overwrite=args.force)
     trace = trace_from_arguments(args)
@@ -27,6 +29,10 @@ def main(argv: list[str]) -> int:
         print(json.dumps(description, indent=2))
     else:
         print(trace_heading(trace), format_description(description), sep="\n\n")
+    if args.html:
+        from patcher.report.html.pages import trace_page
+
+        write_html(args, trace_page(trace, description))
     return 0
 
 
@@ -45,5 +51,5 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--export", type=Path, metavar="FILE", help="save the requests, without text, as JSONL"
     )
-    parser.add_argument("--force", action="store_true", help="let --export replace a file")
+    add_html_arguments(parser)
     return parser

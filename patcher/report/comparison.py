@@ -13,6 +13,11 @@ _BY_LENGTH: tuple[Statistic, ...] = ("p50", "p99")
 
 
 def format_comparison(summaries: Mapping[str, Summary]) -> str:
+    header, *rows = comparison_rows(summaries)
+    return "\n\n".join([format_table(header, rows), *target_lines(summaries)])
+
+
+def comparison_rows(summaries: Mapping[str, Summary]) -> list[list[str]]:
     """A column for each named summary. Rows that none of them knows are left out."""
     runs = list(summaries.values())
     if len({run["short_tokens"] for run in runs}) != 1:
@@ -23,7 +28,7 @@ def format_comparison(summaries: Mapping[str, Summary]) -> str:
         rows += _length_rows(runs, "long", "Long prompts, over")
     rows += _capacity_rows(runs)
     known = [[label, *cells] for label, cells in rows if set(cells) != {MISSING}]
-    return "\n".join([format_table(["", *summaries], known), *_target_lines(summaries)])
+    return [["", *summaries], *known]
 
 
 def _outcome_rows(runs: Sequence[Summary]) -> Iterator[_Row]:
@@ -60,14 +65,14 @@ def _capacity_rows(runs: Sequence[Summary]) -> Iterator[_Row]:
     yield "Preemptions", [format_number(run["preemptions"]) for run in runs]
 
 
-def _target_lines(summaries: Mapping[str, Summary]) -> Iterator[str]:
+def target_lines(summaries: Mapping[str, Summary]) -> Iterator[str]:
     names_by_targets: dict[str, list[str]] = {}
     for name, summary in summaries.items():
         if summary["targets"]:
             names_by_targets.setdefault(_describe_targets(summary["targets"]), []).append(name)
     for targets, names in names_by_targets.items():
         whose = "" if len(names) == len(summaries) else f" of {', '.join(map(repr, names))}"
-        yield f"\nTargets{whose}: {targets}."
+        yield f"Targets{whose}: {targets}."
 
 
 def _describe_targets(targets: Mapping[str, float | None]) -> str:

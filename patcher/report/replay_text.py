@@ -12,11 +12,11 @@ _NOTABLE_LAG_MS = 50
 
 
 def format_replay(summary: Summary, details: ReplayDetails) -> str:
-    remarks = "\n".join(map(printable, _remarks(summary, details)))
+    remarks = "\n".join(map(printable, replay_remarks(summary, details)))
     return f"{format_comparison({details['model']: summary})}\n\n{remarks}"
 
 
-def _remarks(summary: Summary, details: ReplayDetails) -> Iterator[str]:
+def replay_remarks(summary: Summary, details: ReplayDetails) -> Iterator[str]:
     if details["interrupted"]:
         yield f"Interrupted: this result is partial. Requests not sent: {details['not_sent']:,}."
     if lag := details["send_lag_ms"]:

@@ -24,20 +24,26 @@ def trace_heading(trace: Trace) -> str:
 
 
 def format_description(description: Description) -> str:
-    rows = [
-        [label, *map(format_number, (s["min"], s["p50"], s["p95"], s["max"]))]
-        for label, s in _spreads(description).items()
-    ]
+    header, *rows = spread_rows(description)
+    facts = description_facts(description)
     return "\n\n".join(
         [
-            "\n".join(f"{label:<17}{fact}" for label, fact in _facts(description).items()),
-            format_table(["", "min", "p50", "p95", "max"], rows),
+            "\n".join(f"{label:<17}{fact}" for label, fact in facts.items()),
+            format_table(header, rows),
             *(textwrap.fill(sentence, 88) for sentence in description["findings"]),
         ]
     )
 
 
-def _facts(description: Description) -> dict[str, str]:
+def spread_rows(description: Description) -> list[list[str]]:
+    rows = [
+        [label, *map(format_number, (s["min"], s["p50"], s["p95"], s["max"]))]
+        for label, s in _spreads(description).items()
+    ]
+    return [["", "min", "p50", "p95", "max"], *rows]
+
+
+def description_facts(description: Description) -> dict[str, str]:
     waves, conversations = description["waves"], description["conversations"]
     prefix, long = description["reusable_prefix"], description["long"]
     facts = {

@@ -1,0 +1,63 @@
+"""What each command's page holds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from patcher.report.comparison import comparison_rows, target_lines
+from patcher.report.html.frontier import frontier_figure
+from patcher.report.html.latencies import latencies_figure
+from patcher.report.html.page import Section, render_page
+from patcher.report.html.style import thinning_note
+from patcher.report.html.timeline import timeline_figure
+from patcher.report.html.traffic import arrivals_figure, lengths_figure
+from patcher.report.simulation_text import format_knobs
+from patcher.report.trace_text import description_facts, spread_rows, trace_heading
+from patcher.results import Targets
+from patcher.results.frontier import Point, point_of
+from patcher.results.reported import ReportedRun
+from patcher.workload.describe import Description
+from patcher.workload.trace import Trace
+
+
+def trace_page(trace: Trace, description: Description) -> str:
+    facts = [f"{label}: {fact}" for label, fact in description_facts(description).items()]
+    lines = [*trace_heading(trace).splitlines(), *facts, *description["findings"]]
+    sections = [*_traffic(trace), Section("Figures", table=spread_rows(description))]
+    badge = "synthetic traffic" if trace.synthetic else "recorded traffic"
+    return render_page(f"Trace {trace.name}", badge, lines, sections)
+
+
+def runs_page(
+    title: str,
+    trace: Trace,
+    runs: Mapping[str, ReportedRun],
+    targets: Targets | None,
+    lines: Sequence[str],
+    *,
+    leading: Sequence[Section] = (),
+    tried: Sequence[Point] = (),
+) -> str:
+    """The page of `simulate`, `replay` and `tune`. `tried` adds settings to the frontier."""
+    summaries = {name: run.summary for name, run in runs.items()}
+    [times] = {summary["times"] for summary in summaries.values()}
+    sections = [*leading]
+    if results := {name: run.results for name, run in runs.items() if run.results}:
+        limits = " Dotted lines are limits." if targets else ""
+        note = f"Completed requests only; further left is better.{limits}"
+        sections.append(Section("Latencies", note, latencies_figure(results, times, targets)))
+        note = "A row for each request. Drag to zoom; double-click to zoom out."
+        note += thinning_note(max(map(len, results.values())))
+        sections.append(Section("Timeline", note, timeline_figure(results, times)))
+    points = {name: point_of(run.policy, run.knobs, run.summary) for name, run in runs.items()}
+    if len(tried) + sum(point is not None for point in points.values()) > 1:
+        note = "No setting shown beats one on the line in both TTFT and ITL."
+        sections.append(Section("Frontier", note, frontier_figure(points, tried)))
+    sections += [Section("Figures", table=comparison_rows(summaries)), *_traffic(trace)]
+    lines = [*trace_heading(trace).splitlines(), *lines, *target_lines(summaries)]
+    if times == "modelled" and not leading:
+        lines += [f"{name}: {format_knobs(run.knobs)}" for name, run in runs.items()]
+    return render_page(f"{title} {trace.name}", f"{times} times", lines, sections)
+
+
+def _traffic(trace: Trace) -> Iterator[Section]:
+    yield Section("Arrivals", thinning_note(len(trace.requests)).strip(), arrivals_figure(trace))
+    yield Section("Lengths", figure=lengths_figure(trace))
