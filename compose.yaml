@@ -6,6 +6,10 @@ services:
     extends:
       file: compose/gpu.yaml
       service: vllm
+  tune:
+    extends:
+      file: compose/tune.yaml
+      service: tune
 
 volumes:
   model-cache:

@@ -12,3 +12,8 @@ services:
     # Lets vLLM bind its memory to a NUMA node.
     cap_add: [SYS_NICE]
     deploy: !reset null
+  tune:
+    image: ${IMAGE:-vllm-prefill/0.1.0/${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}}
+    build:
+      args:
+        BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}

@@ -18,6 +18,7 @@ COMMANDS = {
     "simulate": "compare settings with stock on vLLM's real scheduler, in modelled time",
     "explain": "show step by step who got tokens and what stopped the others",
     "setup": "install what simulate needs to run vLLM's scheduler without a GPU",
+    "tune": "find the policy and knobs that best meet latency targets, and save them",
     "replay": "send a trace to a live server and measure its latencies",
 }
 

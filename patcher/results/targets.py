@@ -48,6 +48,12 @@ class Targets:
         ]
         return sum(grades) / len(grades)
 
+    def stretch(self, result: RequestResult) -> float:
+        """What the limits must be multiplied by for the request to just meet them."""
+        return (
+            math.inf if result.failed else max(x / limit for x, _, limit in self._measures(result))
+        )
+
     def _measures(self, result: RequestResult) -> Iterator[tuple[float, float, float]]:
         """(value, ideal, limit) for each limit that is set. One token alone meets any TPOT."""
         if self.ttft_ms is not None:

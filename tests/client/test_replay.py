@@ -14,6 +14,7 @@ from patcher.cli.main import main
 from patcher.client.server import Server
 from patcher.errors import UserError
 from tests.client.conftest import complete, open_stream, token
+from tests.report.pages import Page
 from tests.workload.samples import chat, jsonl, logged, mooncake, shared_lengths
 
 TWO = jsonl(mooncake(0, 600, [0, 1], output=2), mooncake(0, 700, [0, 2], output=3))
@@ -177,3 +178,10 @@ def test_urls(server):
             Server(bad)
     with pytest.raises(SystemExit):
         main(["replay", "mixed"])
+
+
+def test_the_page_is_labelled_measured(replay, tmp_path):
+    assert replay(TWO, "--html", str(tmp_path / "page.html"))[0] == 0
+    page = Page((tmp_path / "page.html").read_text())
+    assert "measured times" in page.text
+    assert [curve["name"] for curve in page.figures["Latencies"]] == ["served"] * 3

@@ -11,9 +11,11 @@ from patcher.report.html.timeline import timeline_figure
 from patcher.report.html.traffic import arrivals_figure, lengths_figure
 from patcher.report.simulation_text import format_knobs
 from patcher.report.trace_text import description_facts, spread_rows, trace_heading
+from patcher.report.tuning_text import contender_rows, verdict_lines
 from patcher.results import Targets
 from patcher.results.frontier import Point, point_of
 from patcher.results.reported import ReportedRun
+from patcher.results.tuning import Tuning
 from patcher.workload.describe import Description
 from patcher.workload.trace import Trace
 
@@ -24,6 +26,14 @@ def trace_page(trace: Trace, description: Description) -> str:
     sections = [*_traffic(trace), Section("Figures", table=spread_rows(description))]
     badge = "synthetic traffic" if trace.synthetic else "recorded traffic"
     return render_page(f"Trace {trace.name}", badge, lines, sections)
+
+
+def tuning_page(trace: Trace, tuning: Tuning, targets: Targets, notice: str) -> str:
+    lines = [notice, *verdict_lines(tuning)]
+    leading = [Section("Settings", table=contender_rows(tuning))]
+    return runs_page(
+        "Tuning for", trace, tuning.contenders, targets, lines, leading=leading, tried=tuning.tried
+    )
 
 
 def runs_page(

@@ -1,0 +1,62 @@
+"""What `docker compose up` would run now, and what would override a tuned setting."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from patcher.knobs import profiles
+from patcher.knobs.env_file import EnvFile
+from patcher.knobs.resolve import resolve
+from patcher.knobs.saving import as_variables, is_profile
+from patcher.knobs.settings import Settings, read_explicit
+from patcher.knobs.table import KNOBS
+from patcher.knobs.values import read_variable
+from patcher.launch.arguments import Arguments
+from patcher.launch.extra_args import join_extra_args
+from patcher.launch.flags import find_flags
+from patcher.launch.options import EXTRA_ARGS, MODEL_LENGTH
+
+COMPOSE_PROFILE = "trace-round1"
+_MOUNTED_PROFILES = "/configs/"
+
+
+class Deployment:
+    """A `.env` file, under the shell's variables, as in Compose."""
+
+    def __init__(self, env_file: Path, shell: Mapping[str, str]) -> None:
+        self._path, self._shell = env_file, shell
+        self._in_file = EnvFile(env_file).variables()
+        self._environ = {**self._in_file, **shell}
+        # Not read_arguments: a --config file's path is one inside the container.
+        self._extra = Arguments(find_flags(join_extra_args([], self._environ)[1]), [], [])
+
+    def settings(self, command_line: Mapping[str, object], profile: str | None) -> Settings | None:
+        """None where nothing is set, and no Compose project is there to have a default."""
+        given: dict[str, object] = {knob.name: self._extra.value(knob.flag) for knob in KNOBS}
+        given |= {name: value for name, value in command_line.items() if value is not None}
+        profile = profile or read_variable(self._environ, profiles.VARIABLE)
+        if not profile and self._path.with_name("compose.yaml").is_file():
+            profile = COMPOSE_PROFILE
+        if profile and profile.startswith(_MOUNTED_PROFILES) and not Path(profile).exists():
+            profile = str(self._path.parent / profile.lstrip("/"))
+        settings = resolve(given, self._environ, profile)
+        return settings if settings.by_knob or settings.profile else None
+
+    def model_length(self) -> int | None:
+        given = {MODEL_LENGTH.name: self._extra.value(MODEL_LENGTH.flag)}
+        length = read_explicit([MODEL_LENGTH], given, self._environ).value(MODEL_LENGTH)
+        return length if isinstance(length, int) else None
+
+    def obstacles(self, saved: Path, knobs: Mapping[str, object]) -> Iterator[str]:
+        """What the user must change for `saved` to give exactly `knobs`."""
+        for name, wanted in as_variables(knobs).items():
+            in_file, in_shell = (read_variable(each, name) for each in (self._in_file, self._shell))
+            # Inside the tune service, the file's variables show up as the shell's too.
+            if in_shell and in_shell not in (wanted, in_file):
+                yield f"{name} is set in the shell, which overrides {saved}; unset it"
+            if is_profile(saved) and name != profiles.VARIABLE and in_file not in (wanted, None):
+                yield f"{name} is set in {self._path}, which overrides {saved}; remove it"
+        for knob in KNOBS:
+            if self._extra.uses(knob.flag):
+                yield f"{EXTRA_ARGS} holds {knob.flag}, which overrides {saved}; remove it"
+        if self._extra.uses("--config"):
+            yield f"{EXTRA_ARGS} names a --config file; any knob in it overrides {saved}"

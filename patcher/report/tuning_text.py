@@ -1,0 +1,146 @@
+"""A tuning's verdict and tables."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+
+from patcher.knobs.table import KNOBS
+from patcher.report.comparison import comparison_rows, target_lines
+from patcher.report.simulation_text import format_knobs
+from patcher.report.text import MISSING, format_number, format_share, format_table, printable
+from patcher.results.frontier import frontier
+from patcher.results.tuning import BEST_STOCK, DEFAULTS, Tuning
+
+_FRONTIER_ROWS = 10
+# How much worse than stock's defaults a figure may be before it is pointed out.
+_NOTABLE_TOTAL_TIME, _NOTABLE_TTFT = 1.05, 1.5
+_SHORT_NAMES = {
+    "max_num_batched_tokens": "budget",
+    "max_num_seqs": "sequences",
+    "max_num_partial_prefills": "P",
+    "max_long_partial_prefills": "L",
+    "long_prefill_token_threshold": "T",
+    "target_itl_ms": "target",
+}
+
+
+def format_tuning(tuning: Tuning) -> str:
+    summaries = {name: each.summary for name, each in tuning.contenders.items()}
+    header, *settings = contender_rows(tuning)
+    figures = comparison_rows(summaries)[1:]
+    return "\n\n".join(
+        [
+            format_table(header, [*settings, [""] * len(header), *figures]),
+            *target_lines(summaries),
+            _format_frontier(tuning),
+            *(textwrap.fill(printable(line), 100) for line in verdict_lines(tuning)),
+        ]
+    )
+
+
+def contender_rows(tuning: Tuning) -> list[list[str]]:
+    shown = tuning.contenders.values()
+    rows = [
+        [_objective(tuning), *(_value(tuning, c.value) for c in shown)],
+        ["  if steps take 20% longer", *(_value(tuning, c.value_if_slower) for c in shown)],
+        ["  if steps take 20% less", *(_value(tuning, c.value_if_faster) for c in shown)],
+        ["Policy", *(c.policy for c in shown)],
+        *(
+            [knob.variable, *(str(c.knobs.get(knob.name, MISSING)) for c in shown)]
+            for knob in KNOBS
+            if knob.name in _SHORT_NAMES
+        ),
+    ]
+    return [["", *tuning.contenders], *(row for row in rows if set(row[1:]) != {MISSING})]
+
+
+def verdict_lines(tuning: Tuning) -> Iterator[str]:
+    winner, stock = tuning.winner, tuning.contenders.get(BEST_STOCK)
+    if tuning.interrupted:
+        untested = ", not tested against cost-model error" if winner.value_if_slower is None else ""
+        yield f"Interrupted: this is the best of {tuning.simulations:,} simulations{untested}."
+    if winner.policy == "stock":
+        yield "Stock vLLM is as good as either policy, in the settings tried: no patch is needed."
+    elif stock:
+        yield (
+            f"The {winner.policy} policy wins. {_objective(tuning)}: {_value(tuning, winner.value)}"
+            f", against {_value(tuning, stock.value)} for the best stock setting."
+        )
+    if tuning.current_is_as_good:
+        yield "The current setting is as good; there is no need to change it."
+    if tuning.current_refused:
+        yield f"The current setting does not run: {tuning.current_refused}"
+    if fragile := tuning.fragile:
+        yield (
+            f"{format_knobs(fragile.knobs)} reaches {_value(tuning, fragile.value)}, "
+            "but falls behind if the cost model is 20% off."
+        )
+    yield from _shortfall_lines(tuning)
+    yield from _price_lines(tuning)
+    for cause, count in winner.summary["errors"].items():
+        yield f"{count:,} failed: {cause}."
+    for cause, count in tuning.refusals.items():
+        yield f"Settings left out, {count:,}: {cause}"
+
+
+def _shortfall_lines(tuning: Tuning) -> Iterator[str]:
+    share = format_share(tuning.share)
+    if tuning.objective == "rate" and not tuning.winner.value:
+        yield f"No rate tried is low enough to hold {share} inside the targets."
+    if tuning.unsaturated:
+        yield "The share held at the highest rate tried; finding the limit takes a longer trace."
+    if not tuning.meets_targets:
+        reached = format_share(tuning.winner.summary["inside_targets"])
+        remedy = (
+            f"; it would with limits {tuning.stretch:.2f} times as high" if tuning.stretch else ""
+        )
+        yield (
+            f"The targets are not met at the trace's own rate. The tuned setting holds {reached} "
+            f"of requests inside them, not {share}{remedy}."
+        )
+
+
+def _price_lines(tuning: Tuning) -> Iterator[str]:
+    """An objective is blind to how far a request misses, so say when the winner uses that."""
+    if DEFAULTS not in tuning.contenders:
+        return
+    tuned, stock = tuning.winner.summary, tuning.contenders[DEFAULTS].summary
+    prices = []
+    if tuned["total_time_s"] > _NOTABLE_TOTAL_TIME * stock["total_time_s"]:
+        prices.append(f"the trace takes {tuned['total_time_s'] / stock['total_time_s']:.2f}")
+    own, usual = tuned["all"]["ttft_ms"], stock["all"]["ttft_ms"]
+    if own and usual and own["max"] > _NOTABLE_TTFT * usual["max"]:
+        prices.append(f"the worst TTFT is {own['max'] / usual['max']:.2f}")
+    if prices:
+        listed = " and ".join(f"{price} times as long" for price in prices)
+        yield f"The price: {listed} as with stock's defaults."
+
+
+def _format_frontier(tuning: Tuning) -> str:
+    points = frontier(tuning.tried)
+    if not points:
+        return "There is no frontier: no answer is longer than one token."
+    last, steps = len(points) - 1, _FRONTIER_ROWS - 1
+    spread = [points[i] for i in sorted({round(last * n / steps) for n in range(steps + 1)})]
+    rows = [
+        [p.policy, _short_knobs(p.knobs), format_number(p.ttft_ms), format_number(p.itl_ms)]
+        for p in spread
+    ]
+    return format_table(["Frontier", "", "TTFT mean, ms", "ITL p99, ms"], rows, left=2)
+
+
+def _short_knobs(knobs: Mapping[str, object]) -> str:
+    named = (f"{short} {knobs[name]}" for name, short in _SHORT_NAMES.items() if name in knobs)
+    return ", ".join(named) or "defaults"
+
+
+def _objective(tuning: Tuning) -> str:
+    rate = f"Requests/s that hold {format_share(tuning.share)}"
+    return {"share": "Share inside targets", "score": "Graded score"}.get(tuning.objective, rate)
+
+
+def _value(tuning: Tuning, value: float | None) -> str:
+    if value is None:
+        return MISSING
+    if tuning.objective == "rate":
+        return format_number(value) if value >= 1 else f"{value:.3g}"
+    return format_share(value) if tuning.objective == "share" else f"{value:.3f}"

@@ -1,0 +1,1 @@
+"""Search the policies and their knobs in the simulator."""

@@ -1,0 +1,64 @@
+"""How good a setting is under each objective."""
+
+from typing import NamedTuple
+
+from patcher.knobs.table import SEQUENCES
+from patcher.sim.tuning.candidate import Candidate
+from patcher.sim.tuning.trials import Conditions, Problem, Trial, Trials
+
+OBJECTIVES = ("share", "rate", "score")
+
+
+class Merit(NamedTuple):
+    """Larger is better, field by field: no figure makes up for a request that never ends."""
+
+    completed: int
+    value: float
+    tie_breakers: tuple[float, ...]
+
+
+WORST = Merit(-1, 0.0, ())
+
+
+def trial_merit(problem: Problem, trial: Trial | None) -> Merit:
+    if trial is None:
+        return WORST
+    summary = trial.summary
+    value = summary["score"] if problem.objective == "score" else summary["inside_targets"]
+    return Merit(summary["requests"] - summary["failed"], value or 0.0, (trial.headroom,))
+
+
+def holds(problem: Problem, trial: Trial | None) -> bool:
+    return trial is not None and (trial.summary["inside_targets"] or 0.0) >= problem.share
+
+
+def held_load(trials: Trials, candidate: Candidate, slowdown: float = 1.0) -> int | None:
+    """The highest load at which the setting has been seen to hold the share."""
+    loads = (
+        conditions.load
+        for conditions, trial in trials.finished[candidate].items()
+        if conditions.slowdown == slowdown and holds(trials.problem, trial)
+    )
+    return max(loads, default=None)
+
+
+def merit(trials: Trials, candidate: Candidate, slowdown: float = 1.0) -> Merit:
+    """By the trials so far. For the rate objective, the value is in requests a second."""
+    problem, finished = trials.problem, trials.finished[candidate]
+    if candidate in trials.refused:
+        return WORST
+    if problem.objective != "rate":
+        return trial_merit(problem, finished.get(Conditions(0, slowdown)))
+    load, rate = held_load(trials, candidate, slowdown), 0.0
+    if load is not None:
+        requests = problem.trace.requests
+        rate = len(requests) / requests[-1].arrival_s * Conditions(load).rate_multiple
+    seen = (t for c, t in finished.items() if c.slowdown == slowdown and load in (None, c.load))
+    best = max((trial_merit(problem, trial) for trial in seen), default=WORST)
+    return Merit(best.completed, rate, (best.value, *best.tie_breakers))
+
+
+def rank(trials: Trials, candidate: Candidate) -> tuple[Merit, int, int, tuple[str, ...]]:
+    """Of equals, the one with more sequences, as it has room for traffic that the trace lacks."""
+    sequences = candidate.settings.value(SEQUENCES) or trials.problem.machine.default_sequences
+    return merit(trials, candidate), int(sequences), -len(candidate.key), candidate.key

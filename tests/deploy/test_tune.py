@@ -1,0 +1,78 @@
+"""The tune service, and what Compose makes of the files that `tune` writes."""
+
+import json
+
+import pytest
+
+from patcher.knobs.saving import save_knobs
+from patcher.launch.deployment import Deployment
+from patcher.launch.plan import plan_launch
+from tests.deploy.test_compose import CPU, container_environ, render
+from tests.deploy.tools import compose_command
+from tests.launch.helpers import run
+
+OLD = "MAX_LONG_PARTIAL_PREFILLS=1\nMAX_CUDAGRAPH_CAPTURE_SIZE=48\nPORT=9000\n"
+TUNED = [
+    {},
+    {"max_num_batched_tokens": 1024, "long_prefill_token_threshold": 256},
+    {"max_num_seqs": 96, "max_num_partial_prefills": 3, "max_long_partial_prefills": 3},
+    {"max_num_seqs": 8, "prefill_policy": "adaptive", "target_itl_ms": 47.5},
+]
+
+
+def services(project, *options):
+    result = run(*compose_command(), *options, "config", "--format", "json", cwd=project)
+    assert (result.returncode, result.stderr) == (0, "")
+    return json.loads(result.stdout)["services"]
+
+
+def served_knobs(project):
+    environ = container_environ(render(project))
+    environ["PROFILE"] = environ["PROFILE"].replace("/configs", str(project / "configs"))
+    values = plan_launch([], environ).settings.values()
+    return {k: v for k, v in values.items() if k not in ("model", "port", "shutdown_timeout")}
+
+
+@pytest.mark.parametrize("files", [(), CPU])
+def test_the_service_shares_the_image_but_no_gpu_and_up_leaves_it_out(project, files):
+    assert list(services(project, *files)) == ["vllm"]
+    both = services(project, *files, "--profile", "tune")
+    tune, server = both["tune"], both["vllm"]
+    assert (tune["image"], tune["build"]) == (server["image"], server["build"])
+    assert not tune.keys() & {"deploy", "ports", "restart"}
+    assert tune["entrypoint"] == ["vllm-prefill", "tune"]
+    [mount] = [each for each in tune["volumes"] if each["target"] == tune["working_dir"]]
+    assert (mount["source"], mount.get("read_only")) == (str(project), None)
+
+
+@pytest.mark.parametrize("knobs", TUNED)
+def test_compose_serves_exactly_the_saved_setting(project, knobs):
+    (project / ".env").write_text(OLD)
+    save_knobs(project / ".env", knobs, overwrite=True)
+    assert served_knobs(project) == knobs
+    assert render(project)["ports"][0]["published"] == "9000"
+
+    save_knobs(project / "configs/tuned.yaml", knobs, overwrite=False)
+    (project / ".env").write_text("PROFILE=/configs/tuned.yaml\n")
+    assert served_knobs(project) == knobs
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", OLD, "PROFILE=/configs/mixed.yaml\nMAX_NUM_SEQS: 2\n", "EXTRA_ARGS=--max-num-seqs 7\n"],
+)
+def test_the_current_setting_is_what_compose_would_serve(project, text):
+    (project / ".env").write_text(text)
+    assert Deployment(project / ".env", {}).settings({}, None).values() == served_knobs(project)
+
+
+def test_what_would_override_the_saved_setting_is_named(tmp_path):
+    env_file = tmp_path / ".env"
+    env_file.write_text("MAX_NUM_SEQS=4\nEXTRA_ARGS=--max_num_batched_tokens 99\n")
+    deployment = Deployment(env_file, {"MAX_NUM_SEQS": "4", "TARGET_ITL_MS": "30"})
+
+    def named(saved):
+        return [line.split()[0] for line in deployment.obstacles(saved, {"max_num_seqs": 8})]
+
+    assert named(env_file) == ["TARGET_ITL_MS", "EXTRA_ARGS"]
+    assert named(tmp_path / "tuned.yaml") == ["MAX_NUM_SEQS", "TARGET_ITL_MS", "EXTRA_ARGS"]

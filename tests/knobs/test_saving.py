@@ -1,0 +1,85 @@
+import os
+
+import pytest
+
+from patcher.errors import UserError
+from patcher.knobs.env_file import EnvFile
+from patcher.knobs.resolve import resolve
+from patcher.knobs.saving import save_knobs
+
+KNOBS = {"max_num_seqs": 8, "prefill_policy": "adaptive", "target_itl_ms": 47.5}
+LINES = b"PROFILE=stock\nMAX_NUM_SEQS=8\nPREFILL_POLICY=adaptive\nTARGET_ITL_MS=47.5\n"
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        b"",
+        b"# caf\xe9\n\n#MAX_NUM_SEQS=64\nKEY='a$b' # note\n",
+        b'NOTE="two lines,\nMAX_NUM_SEQS=1"\n',
+        b"\xef\xbb\xbfMODEL: a/b\nMAX_NUM_SEQS_OLD=3\n",
+    ],
+)
+def test_other_lines_stay_byte_for_byte(tmp_path, kept):
+    path = tmp_path / ".env"
+    path.write_bytes(kept)
+    for _ in range(2):
+        save_knobs(path, KNOBS, overwrite=True)
+        assert path.read_bytes() == kept + LINES
+
+
+def test_knob_lines_change_in_place_and_stale_ones_go(tmp_path):
+    path = tmp_path / ".env"
+    path.write_bytes(
+        b"A=1\r\n\r\nexport MAX_NUM_SEQS = 64\r\nMAX_NUM_PARTIAL_PREFILLS: 4\r\n"
+        b"MAX_CUDAGRAPH_CAPTURE_SIZE=4\r\nMAX_NUM_SEQS=2\r\nB=2"
+    )
+    save_knobs(path, {"max_num_seqs": 8}, overwrite=True)
+    assert path.read_bytes() == b"A=1\r\n\r\nMAX_NUM_SEQS=8\r\nB=2\r\nPROFILE=stock\r\n"
+
+
+def test_a_file_of_secrets_stays_private_and_a_link_stays_a_link(tmp_path):
+    real, link = tmp_path / "real", tmp_path / ".env"
+    real.touch(0o600)
+    link.symlink_to(real)
+    save_knobs(link, KNOBS, overwrite=True)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777, real.read_bytes()) == (
+        True,
+        0o600,
+        LINES,
+    )
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_what_root_writes_belongs_to_the_folders_owner(tmp_path):
+    os.chown(tmp_path, 1234, 5678)
+    save_knobs(tmp_path / ".env", KNOBS, overwrite=False)
+    status = (tmp_path / ".env").stat()
+    assert (status.st_uid, status.st_gid) == (1234, 5678)
+
+
+def test_a_profile_reads_back(tmp_path):
+    save_knobs(tmp_path / "mine.yaml", KNOBS, overwrite=False)
+    assert resolve({}, {}, str(tmp_path / "mine.yaml")).values() == KNOBS
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "overwrite", "words"),
+    [
+        (".env", "A=1\n", False, "--force"),
+        (".env", "A=1\n\nKEY='s3cret\n", True, "line 3"),
+        ("mine.yaml", "format: 1\n", False, "--force"),
+        ("compose.yaml", "services: {}\n", True, "not a profile"),
+    ],
+)
+def test_a_refused_file_is_unchanged(tmp_path, name, text, overwrite, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=words) as refusal:
+        save_knobs(tmp_path / name, KNOBS, overwrite=overwrite)
+    assert "s3cret" not in str(refusal.value)
+    assert (tmp_path / name).read_text() == text
+
+
+def test_values_are_read_as_compose_reads_them(tmp_path):
+    (tmp_path / ".env").write_text('N=4\nexport A = "1K" # note\nB: ${N}\nC=${UNSET_HERE:-2}\n')
+    assert EnvFile(tmp_path / ".env").variables() == {"N": "4", "A": "1K", "B": "4", "C": "2"}

@@ -1,0 +1,168 @@
+"""The search on made-up landscapes, whose optimum is known."""
+
+import signal
+from concurrent.futures import Future
+from itertools import count, product
+from math import log2
+
+import pytest
+
+from patcher.errors import UserError
+from patcher.knobs.resolve import resolve
+from patcher.launch.plan import plan_launch
+from patcher.report.tuning_text import format_tuning, verdict_lines
+from patcher.results import RequestResult, Targets
+from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
+from patcher.sim.job import Run
+from patcher.sim.simulator import SettingRefused
+from patcher.sim.tuning.space import families
+from patcher.sim.tuning.trials import Problem
+from patcher.sim.tuning.tuner import tune
+from patcher.workload import load_trace
+
+TRACE = load_trace("mixed").select(limit=40)
+TARGETS = Targets(ttft_ms=1000, tpot_ms=50)
+
+
+class Landscape:
+    """A simulator in which TTFTs rise evenly up to `worst_ms(knobs, slowdown, rate multiple)`."""
+
+    def __init__(self, worst_ms):
+        self.worst_ms, self.jobs = worst_ms, []
+
+    def submit(self, job):
+        self.jobs.append(job)
+        slowdown = job.machine.cost.step_seconds([1], [0]) / REFERENCE.cost.step_seconds([1], [0])
+        rate = TRACE.requests[-1].arrival_s / job.trace.requests[-1].arrival_s
+        future = Future()
+        try:
+            worst_s = self.worst_ms(job.arguments, round(slowdown, 3), rate) / 1000
+        except UserError as error:
+            future.set_exception(error)
+            return future
+        results = [RequestResult(r.id, r.arrival_s, r.prompt_tokens) for r in job.trace.requests]
+        for number, result in enumerate(results, start=1):
+            first_s = result.arrival_s + worst_s * number / len(results)
+            result.add_tokens(first_s)
+            result.add_tokens(first_s + 0.01)
+        future.set_result(Run(results, 0))
+        return future
+
+
+def tuned(worst_ms, objective="score", current=None, machine=REFERENCE, runs=100, **options):
+    problem = Problem(TRACE, machine, TARGETS, objective, 0.9, {})
+    return tune(problem, current, Landscape(worst_ms), runs, **options)
+
+
+def verdict(tuning):
+    return " ".join(verdict_lines(tuning))
+
+
+def bowl(**best):
+    def worst_ms(knobs, slowdown, rate):
+        distances = (abs(log2(knobs[k] / v)) if knobs.get(k) else 20 for k, v in best.items())
+        return slowdown * rate * (500 + 100 * sum(distances))
+
+    return worst_ms
+
+
+@pytest.mark.parametrize(
+    ("policy", "best"),
+    [
+        ("adaptive", {"target_itl_ms": 35, "max_num_seqs": 12, "max_num_batched_tokens": 4096}),
+        ("slots", {"max_num_partial_prefills": 8, "max_num_batched_tokens": 2048}),
+        ("stock", {"max_num_seqs": 10, "max_num_batched_tokens": 768}),
+    ],
+)
+def test_an_optimum_away_from_every_seed_is_found(policy, best):
+    tuning = tuned(bowl(**best))
+    assert tuning.winner.policy == policy
+    assert tuning.winner.knobs.items() >= best.items()
+    assert ("Stock vLLM is as good" in verdict(tuning)) == (policy == "stock")
+    assert tuning.simulations <= 125
+
+
+def test_a_winner_on_a_cliff_gives_way_to_one_that_survives():
+    def worst_ms(knobs, slowdown, rate):
+        if "max_num_partial_prefills" in knobs:
+            return 300 if slowdown <= 1 else 5000
+        return 500 if "target_itl_ms" in knobs else 2000
+
+    tuning = tuned(worst_ms)
+    assert (tuning.winner.policy, tuning.fragile.policy) == ("adaptive", "slots")
+    assert tuning.fragile.value > tuning.winner.value == tuning.winner.value_if_slower
+    assert "falls behind if the cost model is 20% off" in verdict(tuning)
+
+
+def test_unmet_targets_are_reported_with_how_near_the_best_came():
+    tuning = tuned(lambda knobs, *_: 2000 if "target_itl_ms" in knobs else 4000, "share")
+    assert (tuning.meets_targets, tuning.winner.value) == (False, 0.5)
+    assert "holds 50.0% of requests inside them, not 90.0%" in verdict(tuning)
+    assert "limits 1.80 times as high" in verdict(tuning)
+
+
+def test_the_search_has_a_direction_where_no_request_is_inside():
+    shape = bowl(target_itl_ms=35, max_num_seqs=12)
+    tuning = tuned(lambda *conditions: 1000 * shape(*conditions), "share")
+    assert (tuning.winner.value, tuning.winner.knobs["target_itl_ms"]) == (0, 35)
+
+
+def test_the_highest_rate_is_found_to_within_a_step():
+    tuning = tuned(bowl(target_itl_ms=35), "rate")
+    exact = 1000 / (0.9 * 500) * len(TRACE.requests) / TRACE.requests[-1].arrival_s
+    assert exact / 1.045 < tuning.winner.value <= exact
+    assert exact / 1.2 / 1.045 < tuning.winner.value_if_slower <= exact / 1.2
+    assert tuning.contenders["best stock"].value < exact / 4
+
+
+@pytest.mark.parametrize(("ms", "words"), [(1, "a longer trace"), (9000, "No rate tried")])
+def test_a_rate_beyond_the_range_is_said_to_be(ms, words):
+    assert words in verdict(tuned(lambda *_: ms, "rate"))
+
+
+def test_what_vllm_refuses_is_left_out_and_the_current_setting_may_be():
+    def worst_ms(knobs, *conditions):
+        if "target_itl_ms" in knobs:
+            raise SettingRefused("not here")
+        return bowl(max_num_partial_prefills=3)(knobs, *conditions)
+
+    tuning = tuned(worst_ms, current=resolve({}, {}, "adaptive"))
+    assert (tuning.winner.policy, tuning.current_refused) == ("slots", "not here")
+    assert "current" not in tuning.contenders
+    assert all(point.policy != "adaptive" for point in tuning.tried)
+
+
+def test_a_current_setting_off_the_ladders_can_win():
+    current = resolve({"max_num_seqs": 37, "max_cudagraph_capture_size": 40}, {})
+    tuning = tuned(
+        lambda knobs, *_: 10 if knobs.get("max_num_seqs") == 37 else 900, current=current
+    )
+    assert tuning.winner.knobs == {"max_num_seqs": 37}
+    assert "no need to change it" in verdict(tuning)
+
+
+@pytest.mark.parametrize("objective", ["score", "rate"])
+@pytest.mark.parametrize("after", [2, 40, 80])
+def test_ctrl_c_keeps_the_best_so_far(objective, after):
+    calls = count(1)
+    tuning = tuned(
+        bowl(target_itl_ms=35),
+        objective,
+        progress=lambda: next(calls) == after and signal.raise_signal(signal.SIGINT),
+    )
+    assert tuning.interrupted
+    assert after <= tuning.simulations < after + 30
+    assert tuning.winner.value >= max(each.value for each in tuning.contenders.values())
+    assert after == 2 or tuning.winner.policy == "adaptive"
+    assert "Interrupted" in format_tuning(tuning)
+
+
+@pytest.mark.parametrize("machine", [REFERENCE, REFERENCE_HYBRID], ids=lambda m: m.name)
+def test_serve_accepts_the_ends_of_every_ladder(machine):
+    for family in families(TRACE, machine, TARGETS):
+        ends = ((0, 1, len(ladder) - 1) for ladder in family.ladders.values())
+        for candidate in {family.candidate(position) for position in product(*ends)}:
+            environ = {name.upper(): str(value) for name, value in candidate.knobs.items()}
+            assert plan_launch([], environ).settings.policy == family.policy
+            if machine.shape.hybrid:
+                assert candidate.knobs["max_num_batched_tokens"] % 1072 == 0
