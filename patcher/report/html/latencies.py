@@ -12,6 +12,7 @@ from patcher.results import RequestResult, Targets
 
 _SHARES = np.linspace(0, 1, 1001)
 _SHORTEST_MS = 0.01  # A logarithmic axis has no zero.
+_WIDE_RANGE = 2000  # Beyond it, there is room to label only the powers of ten.
 
 
 def latencies_figure(
@@ -35,6 +36,9 @@ def latencies_figure(
             figure.add_trace(curve, row=1, col=column)
     for column, metric in enumerate(("TTFT", "ITL", "TPOT"), start=1):
         figure.update_xaxes(LOG_AXIS, title=f"{metric}, ms ({times})", col=column)
+        ends = [curve.x[end] for curve in figure.select_traces(col=column) for end in (0, -1)]
+        if ends and (min(ends) < 1 or max(ends) > _WIDE_RANGE * min(ends)):
+            figure.update_xaxes(dtick=1, tickformat=",~g", col=column)
     if targets:
         # A limit that grows with the prompt is no single line.
         ttft_ms = None if targets.alone_multiple else targets.ttft_ms

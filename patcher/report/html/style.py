@@ -9,6 +9,7 @@ from typing import TypeVar
 import plotly.graph_objects as go
 
 from patcher.report.text import printable
+from patcher.results.tuning import DEFAULTS
 
 _Item = TypeVar("_Item")
 
@@ -26,7 +27,9 @@ def literal(text: str) -> str:
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
-    return dict(zip(names, cycle((GREY, BLUE, RED, GREEN, PINK, ORANGE, SKY)), strict=False))
+    """The baseline is grey."""
+    palette = cycle((BLUE, RED, GREEN, PINK, ORANGE, SKY))
+    return {name: GREY if name in ("stock", DEFAULTS) else next(palette) for name in names}
 
 
 def thinned(items: Sequence[_Item]) -> Sequence[_Item]:

@@ -24,7 +24,7 @@ Position = tuple[int, ...]  # A rung of each ladder.
 
 # A larger budget takes activation memory, which the simulator does not model.
 _BUDGETS = (64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384)
-_SEQUENCES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_SEQUENCES = (2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _CHUNK_CAPS = (64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
 _LONG_LENGTHS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384, 24576, 32768)
 _SLOTS = (2, 3, 4, 8, 16)

@@ -19,7 +19,7 @@ from patcher.sim.tuning.rate import MOST_LOAD
 from patcher.sim.tuning.search import Search
 from patcher.sim.tuning.trials import AS_GIVEN, Problem, Trials
 
-RUNS_PER_CORE = 50
+RUNS_PER_CORE = 32
 
 
 @dataclass(frozen=True)

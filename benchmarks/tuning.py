@@ -1,0 +1,126 @@
+"""How long `tune trace-round1` takes, and how near it comes to an exhaustive grid.
+
+Run from the checkout: python -m benchmarks.tuning
+The grid's scores are cached by patch fingerprint, so a stopped run resumes.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import as_completed
+from itertools import product
+from pathlib import Path
+
+import patcher
+from patcher.cli.progress import progress_bar
+from patcher.engine.wheels import cache_folder
+from patcher.knobs.resolve import resolve
+from patcher.knobs.settings import Settings
+from patcher.knobs.table import BUDGET, LONG_SLOTS, LONG_THRESHOLD, SEQUENCES, SLOTS, TARGET_ITL
+from patcher.report.simulation_text import format_knobs
+from patcher.results.summarise import summarise
+from patcher.results.targets import WORKLOAD_TARGETS
+from patcher.rewrite.payload import fingerprint
+from patcher.rewrite.record import digest
+from patcher.sim.cost import BUILT_IN, Machine
+from patcher.sim.job import job_for
+from patcher.sim.simulator import SettingRefused, Simulator
+from patcher.workload import load_trace
+
+WORKLOAD = "trace-round1"
+BUDGETS = (512, 1024, 2048, 4096, 8192, 16384)
+SEQUENCE_COUNTS = (4, 6, 8, 12, 16, 48, 256)
+STOCK_THRESHOLDS = (0, 512, 2048)
+SLOT_SHAPES = ((2, 2, 0), (4, 4, 0), (2, 1, 2048), (2, 1, 8192), (4, 1, 4096), (4, 2, 2048))
+ADAPTIVE_BUDGETS = (1024, 4096, 16384)
+TARGETS_MS = (15, 20, 25, 30, 35, 45, 70, 100, 150)
+
+
+def grid() -> Iterator[Settings]:
+    def settings(*pairs):
+        return resolve({knob.name: value for knob, value in pairs}, {})
+
+    for budget, count, threshold in product(BUDGETS, SEQUENCE_COUNTS, STOCK_THRESHOLDS):
+        if threshold < budget:
+            yield settings((BUDGET, budget), (SEQUENCES, count), (LONG_THRESHOLD, threshold))
+    for budget, count, target in product(ADAPTIVE_BUDGETS, SEQUENCE_COUNTS, TARGETS_MS):
+        yield settings((BUDGET, budget), (SEQUENCES, count), (TARGET_ITL, target))
+    for budget, count, shape in product(BUDGETS, SEQUENCE_COUNTS, SLOT_SHAPES):
+        slots = zip((SLOTS, LONG_SLOTS, LONG_THRESHOLD), shape, strict=True)
+        yield settings((BUDGET, budget), (SEQUENCES, count), *slots)
+
+
+def score_all(candidates: Iterable[Settings], machine: Machine) -> list[tuple[float, Settings]]:
+    """Leaves out the settings that vLLM refuses."""
+    trace, targets = load_trace(WORKLOAD), WORKLOAD_TARGETS[WORKLOAD]
+    patch = fingerprint()
+    with Simulator() as simulator:
+
+        def entry(each: Settings) -> Path:
+            source = simulator.version, "" if each.policy == "stock" else patch
+            key = digest(repr((source, machine, trace.requests, targets, each.values())).encode())
+            return cache_folder() / "tuning-grid-1" / f"{key}.json"
+
+        entries = {entry(each): each for each in candidates}
+        pending = {
+            simulator.submit(job_for(trace, machine, each)): path
+            for path, each in entries.items()
+            if not path.exists()
+        }
+        with progress_bar(len(pending), "settings") as bar:
+            for future in as_completed(pending):
+                try:
+                    score = summarise(future.result().results, "modelled", targets)["score"]
+                except SettingRefused:
+                    score = None
+                draft = pending[future].with_suffix(".tmp")
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_text(json.dumps(score))
+                draft.replace(pending[future])
+                bar.update()
+    scored = [(json.loads(path.read_text()), each) for path, each in entries.items()]
+    return [(score, each) for score, each in scored if score is not None]
+
+
+def run_tune(cost_model: str) -> Mapping:
+    """The whole command, worker start-up included, in a folder that has no .env."""
+    start = "import sys; sys.path.insert(0, sys.argv.pop(1)); import patcher.__main__"
+    command = [sys.executable, "-c", start, str(Path(patcher.__file__).parents[1])]
+    command += ["tune", WORKLOAD, "--json", "--cost-model", cost_model]
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True)
+    wall_s = time.perf_counter() - started
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    report = json.loads(done.stdout)
+    cpu_s = usage.ru_utime + usage.ru_stime
+    print(f"tune: {report['simulations']} runs, {wall_s:.0f} s of wall time, {cpu_s:.0f} CPU s")
+    return report
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cost-model", choices=BUILT_IN, default="reference")
+    parser.add_argument("--no-grid", action="store_true", help="only time tune")
+    args = parser.parse_args()
+    winner = run_tune(args.cost_model)["runs"][0]
+    print(f"tune's modelled score: {winner['score']:.4f}  {format_knobs(winner['knobs'])}")
+    if args.no_grid:
+        return 0
+    scored = score_all(grid(), BUILT_IN[args.cost_model])
+    for policy, count in Counter(each.policy for _, each in scored).items():
+        score, best = max((s for s in scored if s[1].policy == policy), key=lambda s: s[0])
+        print(f"best of {count} {policy}: {score:.4f}  {format_knobs(best.values())}")
+    ratio = winner["score"] / max(score for score, _ in scored)
+    print(f"tune reaches {ratio:.1%} of the best of {len(scored)} valid settings")
+    return 0 if ratio >= 0.98 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
