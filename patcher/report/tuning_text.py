@@ -59,7 +59,7 @@ def verdict_lines(tuning: Tuning) -> Iterator[str]:
         untested = ", not tested against cost-model error" if winner.value_if_slower is None else ""
         yield f"Interrupted: this is the best of {tuning.simulations:,} simulations{untested}."
     if winner.policy == "stock":
-        yield "Stock vLLM is as good as either policy, in the settings tried: no patch is needed."
+        yield "Stock vLLM is as good on this objective as any policy setting tried."
     elif stock:
         yield (
             f"The {winner.policy} policy wins. {_objective(tuning)}: {_value(tuning, winner.value)}"

@@ -36,9 +36,11 @@ class Search:
         problem = self.trials.problem
         space = families(problem.trace, problem.machine, problem.targets)
         width = max(1, runs // _RUNS_PER_CLIMBER)
-        _, teams = await asyncio.gather(
-            self._run_baselines(), asyncio.gather(*(self._seed(f, width) for f in space))
-        )
+        # Queued first, so that even an early Ctrl-C has them to compare with.
+        baselines = asyncio.create_task(self._run_baselines())
+        seeding = [asyncio.create_task(self._seed(family, width)) for family in space]
+        await baselines
+        teams = await asyncio.gather(*seeding)
         left = max(0, runs - sum(len(family.seeds()) for family in space))
         leaders = await asyncio.gather(*(self._climb(t, left * _EACH_POLICY) for t in teams))
         if self._by_rate:

@@ -157,6 +157,13 @@ def test_ctrl_c_keeps_the_best_so_far(objective, after):
     assert "Interrupted" in format_tuning(tuning)
 
 
+def test_the_baselines_run_first():
+    simulator = Landscape(bowl(max_num_seqs=8))
+    problem = Problem(TRACE, REFERENCE, TARGETS, "score", 0.9, {})
+    tune(problem, resolve({"max_num_seqs": 37}, {}), simulator, runs=1)
+    assert [job.arguments for job in simulator.jobs[:2]] == [{}, {"max_num_seqs": 37}]
+
+
 @pytest.mark.parametrize("machine", [REFERENCE, REFERENCE_HYBRID], ids=lambda m: m.name)
 def test_serve_accepts_the_ends_of_every_ladder(machine):
     for family in families(TRACE, machine, TARGETS):
