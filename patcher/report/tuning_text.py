@@ -13,6 +13,7 @@ from patcher.results.tuning import BEST_STOCK, DEFAULTS, Tuning
 _FRONTIER_ROWS = 10
 # How much worse than stock's defaults a figure may be before it is pointed out.
 _NOTABLE_TOTAL_TIME, _NOTABLE_TTFT = 1.05, 1.5
+_KEEPS_UP = 0.8  # Of the arrival rate. The last answers always end after the last arrival.
 _SHORT_NAMES = {
     "max_num_batched_tokens": "budget",
     "max_num_seqs": "sequences",
@@ -88,6 +89,11 @@ def _shortfall_lines(tuning: Tuning) -> Iterator[str]:
         yield f"No rate tried is low enough to hold {share} inside the targets."
     if tuning.unsaturated:
         yield "The share held at the highest rate tried; finding the limit takes a longer trace."
+    if (completed := tuning.completed_per_s) and completed < _KEEPS_UP * tuning.winner.value:
+        yield (
+            f"That rate is a burst, not a capacity: only {_value(tuning, completed)} requests a "
+            "second complete, and the trace ends before the backlog tells. Use a longer trace."
+        )
     if not tuning.meets_targets:
         reached = format_share(tuning.winner.summary["inside_targets"])
         remedy = (

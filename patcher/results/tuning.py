@@ -31,6 +31,7 @@ class Tuning:
     meets_targets: bool
     stretch: float | None  # What the limits must be multiplied by for the winner to hold the share.
     unsaturated: bool  # The winner held the share at the highest rate tried.
+    completed_per_s: float | None  # By the winner at its highest rate, for the rate objective.
     current_is_as_good: bool
     current_refused: str | None
     tried: list[Point]

@@ -17,7 +17,7 @@ from patcher.sim.tuning.choice import FASTER, SLOWDOWNS, SLOWER, choose, is_as_g
 from patcher.sim.tuning.merit import held_load, holds, merit
 from patcher.sim.tuning.rate import MOST_LOAD
 from patcher.sim.tuning.search import Search
-from patcher.sim.tuning.trials import AS_GIVEN, Problem, Trials
+from patcher.sim.tuning.trials import AS_GIVEN, Conditions, Problem, Trials
 
 RUNS_PER_CORE = 32
 
@@ -82,6 +82,8 @@ def _outcome(
     trials, problem, verdict = search.trials, search.trials.problem, _judge(search)
     winner, current = verdict.shown[TUNED], verdict.shown.get(CURRENT)
     trial = trials.finished[winner][AS_GIVEN]
+    load = held_load(trials, winner) if problem.objective == "rate" else None
+    peak = None if load is None else trials.finished[winner][Conditions(load)].summary["throughput"]
 
     def contender(candidate: Candidate) -> Contender:
         values = {s: merit(trials, candidate, s).value for s in verdict.slowdowns}
@@ -107,7 +109,8 @@ def _outcome(
         fragile=contender(verdict.fragile) if verdict.fragile else None,
         meets_targets=holds(problem, trial),
         stretch=trial.stretch if isfinite(trial.stretch) else None,
-        unsaturated=problem.objective == "rate" and held_load(trials, winner) == MOST_LOAD,
+        unsaturated=load == MOST_LOAD,
+        completed_per_s=peak["requests_per_s"] if peak else None,
         current_is_as_good=current is not None
         and is_as_good(trials, current, winner, verdict.slowdowns),
         current_refused=trials.refused.get(search.current) if search.current else None,

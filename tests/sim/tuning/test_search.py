@@ -113,9 +113,12 @@ def test_the_highest_rate_is_found_to_within_a_step():
     assert exact / 1.045 < tuning.winner.value <= exact
     assert exact / 1.2 / 1.045 < tuning.winner.value_if_slower <= exact / 1.2
     assert tuning.contenders["best stock"].value < exact / 4
+    assert "burst" not in verdict(tuning)
 
 
-@pytest.mark.parametrize(("ms", "words"), [(1, "a longer trace"), (9000, "No rate tried")])
+@pytest.mark.parametrize(
+    ("ms", "words"), [(1, "highest rate tried"), (900, "a burst"), (9000, "No rate tried")]
+)
 def test_a_rate_beyond_the_range_is_said_to_be(ms, words):
     assert words in verdict(tuned(lambda *_: ms, "rate"))
 
