@@ -20,6 +20,7 @@ COMMANDS = {
     "setup": "install what simulate needs to run vLLM's scheduler without a GPU",
     "tune": "find the policy and knobs that best meet latency targets, and save them",
     "replay": "send a trace to a live server and measure its latencies",
+    "buckets": "write the warm-up buckets for Intel Gaudi, from sequence lengths or a trace",
 }
 
 
