@@ -35,7 +35,7 @@ from patcher.workload import load_trace
 
 WORKLOAD = "trace-round1"
 BUDGETS = (512, 1024, 2048, 4096, 8192, 16384)
-SEQUENCE_COUNTS = (4, 6, 8, 12, 16, 48, 256)
+SEQUENCE_COUNTS = (3, 4, 6, 8, 12, 16, 48, 256)
 STOCK_THRESHOLDS = (0, 512, 2048)
 SLOT_SHAPES = ((2, 2, 0), (4, 4, 0), (2, 1, 2048), (2, 1, 8192), (4, 1, 4096), (4, 2, 2048))
 ADAPTIVE_BUDGETS = (1024, 4096, 16384)
