@@ -9,14 +9,17 @@ from patcher.engine.activate import activate
 from patcher.engine.trees import patched_tree
 from patcher.engine.wheels import stock_tree
 from patcher.report.text import format_table
+from patcher.sim.hashes import block_hasher
+from patcher.workload import Request
+from patcher.workload.prefix_tree import ROOT, PrefixTree
 
-WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 200, 30, 20
-SYSTEM_PROMPT = [1] * 2000
+WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 150, 20, 20
+OUTPUT_TOKENS = 40
 # Prompt lengths in rotation, and the prefix that they share.
-QUEUES: dict[str, tuple[list[int], list[int]]] = {
-    "all long": ([6000], []),
-    "all long, shared prefix": ([8000], SYSTEM_PROMPT),
-    "one in ten long": ([6000, *[400] * 9], []),
+QUEUES: dict[str, tuple[list[int], int]] = {
+    "all long": ([6000], 0),
+    "all long, shared prefix": ([8000], 2000),
+    "one in ten long": ([6000, *[400] * 9], 0),
 }
 
 
@@ -26,9 +29,11 @@ class Load:
     def __init__(self, queue: str, waiting: int, **arguments: Any) -> None:
         from tests.policy.on_vllm.harness import DENSE, Server
 
-        shape = type(DENSE)(kv_tokens=2_000_000)
+        shape = type(DENSE)(kv_tokens=1_000_000)
         self.server = Server(shape, seqs=256, **{"async_scheduling": True} | arguments)
-        self.lengths, self.prefix = QUEUES[queue]
+        self.lengths, shared_tokens = QUEUES[queue]
+        self.prefixes = PrefixTree()
+        self.shared = self.prefixes.extend(ROOT, shared_tokens)
         self.waiting = waiting
         self.run(WARM_UP_STEPS)
 
@@ -53,7 +58,11 @@ class Load:
             while scheduler.get_request_counts()[1] < self.waiting:
                 number = len(server.requests)
                 length = self.lengths[number % len(self.lengths)]
-                server.submit(str(number), length, output=40, prefix=self.prefix)
+                # Real hashing would take minutes to fill the queue, and is not what is timed.
+                node = self.prefixes.extend(self.shared, length)
+                request = Request(str(number), 0.0, length, OUTPUT_TOKENS, 0, node)
+                hasher = block_hasher(self.prefixes, request, number, 16)
+                server.submit(request.id, length, OUTPUT_TOKENS, block_hasher=hasher)
             tokens += sum(server.step().values())
         return spent["schedule"] / steps, sum(spent.values()) / steps, tokens / steps
 

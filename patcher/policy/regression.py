@@ -23,7 +23,7 @@ class Moments:
 
 def fit(sources: Sequence[Moments], ridge: Sequence[float]) -> list[float]:
     """`ridge` is the penalty on each coefficient's square."""
-    rows = [
+    rows: list[list[float]] = [
         list(map(sum, zip(*parts, strict=True)))
         for parts in zip(*(source.rows for source in sources), strict=True)
     ]

@@ -34,10 +34,10 @@ def test_the_command_line_takes_and_describes_the_flags(monkeypatch):
     arguments = EngineArgs.from_cli_args(parser.parse_args(line.split()))
     assert (arguments.max_num_partial_prefills, arguments.max_long_partial_prefills) == (3, 2)
     assert arguments.target_itl_ms == 7.5
-    helps = {a.dest: parser._get_formatter()._expand_help(a) for a in parser._actions if a.help}
+    helps = {action.dest: action.help for action in parser._actions}
     assert "share the rest of the token budget" in helps["max_num_partial_prefills"]
     assert "let short prompts pass" in helps["max_long_partial_prefills"]
-    assert "4% of the model length" in helps["long_prefill_token_threshold"]
+    assert "4 percent of the model length" in helps["long_prefill_token_threshold"]
 
 
 def test_the_log_states_the_values_in_force(log):
