@@ -15,11 +15,12 @@ from patcher.workload.prefix_tree import ROOT, PrefixTree
 
 WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 150, 20, 20
 OUTPUT_TOKENS = 40
-# Prompt lengths in rotation, and the prefix that they share.
-QUEUES: dict[str, tuple[list[int], int]] = {
-    "all long": ([6000], 0),
-    "all long, shared prefix": ([8000], 2000),
-    "one in ten long": ([6000, *[400] * 9], 0),
+# Prompt length, and the prefix that all share. With equal prompts, a policy and stock admit
+# as many in a step, so the difference is the policy's own cost.
+QUEUES: dict[str, tuple[int, int]] = {
+    "all long": (6000, 0),
+    "all long, shared prefix": (8000, 2000),
+    "all short": (400, 0),
 }
 
 
@@ -31,7 +32,7 @@ class Load:
 
         shape = type(DENSE)(kv_tokens=1_000_000)
         self.server = Server(shape, seqs=256, **{"async_scheduling": True} | arguments)
-        self.lengths, shared_tokens = QUEUES[queue]
+        self.length, shared_tokens = QUEUES[queue]
         self.prefixes = PrefixTree()
         self.shared = self.prefixes.extend(ROOT, shared_tokens)
         self.waiting = waiting
@@ -57,7 +58,7 @@ class Load:
         for _ in range(steps):
             while scheduler.get_request_counts()[1] < self.waiting:
                 number = len(server.requests)
-                length = self.lengths[number % len(self.lengths)]
+                length = self.length
                 # Real hashing would take minutes to fill the queue, and is not what is timed.
                 node = self.prefixes.extend(self.shared, length)
                 request = Request(str(number), 0.0, length, OUTPUT_TOKENS, 0, node)
