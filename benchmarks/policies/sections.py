@@ -29,7 +29,7 @@ METRICS: dict[str, Callable[[Summary], float]] = {
     TOTAL: lambda s: s["total_time_s"],
 }
 # Multiples of the Mooncake slice's arrival times.
-TIME_SCALES = (2.4, 3.2, 4, 5, 6.4, 8, 12.8, 20, 32, 50)
+TIME_SCALES = (2.6, 3.2, 4, 5, 7, 10, 16, 26)
 
 
 def mooncake(traces: Path, skip: int = 0) -> Trace:
@@ -119,7 +119,7 @@ def further_cases(runner: Runner, traces: Path) -> Iterator[str]:
 def rate_curves(runner: Runner, traces: Path) -> dict[str, list[tuple[float, float]]]:
     """Requests per second against the share that is good, on the Mooncake slice."""
     base, ours = mooncake(traces), adaptive(TARGET_MS)
-    rivals: Sequence[Setting] = (DEFAULTS, stock(1024), stock(1024, 512), stock(2048, 512))
+    rivals: Sequence[Setting] = (DEFAULTS, stock(1024, 256), stock(1024, 512))
     curves: dict[str, list[tuple[float, float]]] = {
         "stock defaults": [],
         "best stock": [],

@@ -44,9 +44,8 @@ FULL_SEARCH = (
 # For the further cases: the corners in which the full search finds its winners.
 SHORT_SEARCH = (
     DEFAULTS,
-    stock(1024),
-    stock(1024, 512),
-    stock(4096, 128),
-    stock(8192, 256),
-    stock(8192, 512),
+    stock(1024, 128),
+    stock(1024, 256),
+    stock(2048, 128),
+    stock(8192, 256, "adaptive T"),
 )

@@ -1,7 +1,6 @@
 """The `adaptive` policy: least work first, in steps sized to a target time."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
 from .admission import ANY_LENGTH, Admission
@@ -92,7 +91,8 @@ class Adaptive:
             return drawn
         if not pending:
             return None
-        best = min(pending, key=self._rank_of)  # drawing may have lent one a better rank
+        # Ranked afresh, as drawing may have lent one a better rank.
+        best = min(pending, key=self._rank_of) if len(pending) > 1 else next(iter(pending))
         del pending[best]
         return best
 
@@ -109,15 +109,10 @@ class Adaptive:
         if limit == math.inf:
             return claim.round_down(most)
         model = self._model
-
-        def seconds(tokens: int) -> float:
-            return model.predict(work.with_chunk(claim.start, tokens))
-
         trusted = max(_FIRST_CHUNK, 2 * model.largest_prefill) - work.prefill_tokens
         tokens = max(0, min(most, trusted))
-        ends_prompt = tokens == claim.left
-        if seconds(tokens) > limit * (_STRETCH if ends_prompt else 1):
-            tokens = bisect_right(range(1, tokens), limit, key=seconds)
+        if tokens < claim.left or tokens > model.most_tokens(work, claim.start, limit * _STRETCH):
+            tokens = int(min(tokens, model.most_tokens(work, claim.start, limit)))
         if work.prefill_tokens:
             return claim.round_down(tokens) if tokens >= min(_LEAST_CHUNK, claim.usable) else 0
         # The step's first prompt always advances, by a whole block or image if it must.

@@ -1,10 +1,8 @@
 """Draws waiting requests into a step, past the limits that every policy keeps."""
 
 import math
-from collections.abc import Iterator
-from functools import cached_property
 
-from .backlog import Backlog, Hold, Rank, Shelf
+from .backlog import Backlog, Hold, Rank
 from .cache import CacheView
 from .claims import Claim, Cutter
 from .queues import Queues, is_ready
@@ -27,7 +25,11 @@ class Admission:
         self._cutter = cutter
         self._step = queues.step
         self._admitted = 0
-        self._blocks_taken = 0
+        seats = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
+        self._seats = seats - len(scheduler.running) - scheduler.num_waiting_for_streaming_input
+        # Worked out only if a request is drawn.
+        self._room: int | None = None
+        self._elsewhere: dict[Request, None] | None = None
         self._finished_seen = 0
         for claim in self._step.claims:
             self._keep_prefix_for_next(claim)
@@ -43,7 +45,7 @@ class Admission:
         step = self._step
         if step.closed is not None or not (short_limit or long_limit):
             return None
-        for request in self._candidates(short_limit, long_limit, before):
+        while (request := self._next_in_line((short_limit, long_limit), before)) is not None:
             if self._admitted >= self._seats:
                 step.closed = Reason.SEQUENCES
                 return None
@@ -65,30 +67,25 @@ class Admission:
             return claim
         return None
 
-    def _candidates(
-        self, short_limit: float, long_limit: float, before: Rank | None
-    ) -> Iterator[Request]:
-        def qualifies(request: Request) -> bool:
-            ticket = ticket_of(request)
-            left: int = max(1, request.num_tokens - ticket.cached)
-            return left <= (long_limit if ticket.long else short_limit)
-
-        for request in list(self._elsewhere):
-            if request in self._elsewhere and qualifies(request):
-                yield request
+    def _next_in_line(self, limits: tuple[float, float], before: Rank | None) -> Request | None:
+        if self._elsewhere is None:
+            self._elsewhere = dict.fromkeys(self._queues.ready_elsewhere())
+        for request in self._elsewhere:
+            if _is_within(request, limits):
+                return request
         self._note_finished()
-        shelves: tuple[Shelf, ...] = (self.backlog.short, self.backlog.long)
-        while heads := [shelf[0] for shelf in shelves if shelf and qualifies(shelf[0][1])]:
-            rank, request = min(heads)
-            if before is not None and before < rank:
-                return
-            ticket = ticket_of(request)
-            cached = ticket.cached
-            self._cache.look_up(request)
-            if ticket.cached != cached:
-                self.backlog.shelve(request)
-            else:
-                yield request
+        backlog = self.backlog
+        while True:
+            best = None
+            for shelf, limit in ((backlog.short, limits[0]), (backlog.long, limits[1])):
+                if shelf and limit and (limit == ANY_LENGTH or _is_within(shelf[0][1], limits)):
+                    best = shelf[0] if best is None else min(best, shelf[0])
+            if best is None or (before is not None and before < best[0]):
+                return None
+            request = best[1]
+            if not self._cache.look_up(request):
+                return request
+            backlog.shelve(request)
 
     def _note_finished(self) -> None:
         """Prompts that finish in this step leave their prefix for those admitted after them."""
@@ -97,7 +94,8 @@ class Admission:
             for claim in finished[self._finished_seen :]:
                 self._cache.expect(claim.request, claim.start)
             self._finished_seen = len(finished)
-            self.backlog.release_holds(only=Reason.SHARED_PREFIX)
+            if self.backlog.holds:
+                self.backlog.release_holds(only=Reason.SHARED_PREFIX)
 
     def _own_hold(self, request: Request) -> Hold | None:
         scheduler, queues = self._scheduler, self._queues
@@ -140,27 +138,29 @@ class Admission:
         return Hold((provider, shared), Reason.SHARED_PREFIX, applies)
 
     def _pass_over(self, request: Request, hold: Hold) -> None:
-        if request in self.backlog:
-            self.backlog.shelve(request, hold)
-        else:
+        if self._elsewhere and request in self._elsewhere:
             del self._elsewhere[request]
             self._step.passed_over[request] = hold.reason
+        else:
+            self.backlog.shelve(request, hold)
 
     def _reserve_blocks(self, request: Request) -> bool:
+        if self._room is None:
+            self._room = self._cache.room(claim.request for claim in self._step.holders)
         needed = self._cache.blocks_needed(request)
         # With nothing running no room will free up, so vLLM's own check has the last word.
-        if needed > self._room - self._blocks_taken and (self._scheduler.running or self._admitted):
+        if needed > self._room and (self._scheduler.running or self._admitted):
             return False
-        self._blocks_taken += needed
+        self._room -= needed
         return True
 
     def _accept(self, claim: Claim) -> None:
         request = claim.request
         self._admitted += 1
-        if request in self.backlog:
-            self.backlog.take(request)
-        else:
+        if self._elsewhere and request in self._elsewhere:
             del self._elsewhere[request]
+        else:
+            self.backlog.take(request)
         self._step.add(claim)
         self._queues.note_adapter(request)
         self._keep_prefix_for_next(claim)
@@ -175,16 +175,7 @@ class Admission:
             if shared := self._cache.shared_prefix(request, claim.request, beyond):
                 self._cutter.keep_checkpoint(claim, shared)
 
-    @cached_property
-    def _elsewhere(self) -> dict[Request, None]:
-        return dict.fromkeys(self._queues.ready_elsewhere())
 
-    @cached_property
-    def _room(self) -> int:
-        return self._cache.room(claim.request for claim in self._step.holders)
-
-    @cached_property
-    def _seats(self) -> int:
-        scheduler = self._scheduler
-        limit = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
-        return int(limit - len(scheduler.running) - scheduler.num_waiting_for_streaming_input)
+def _is_within(request: Request, limits: tuple[float, float]) -> bool:
+    ticket = ticket_of(request)
+    return bool(max(1, request.num_tokens - ticket.cached) <= limits[ticket.long])

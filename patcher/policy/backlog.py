@@ -32,13 +32,14 @@ class Backlog:
     """
 
     def __init__(
-        self, look_up: Callable[[Request], None], rank: Callable[[Request, Ticket], Rank]
+        self, look_up: Callable[[Request], bool], rank: Callable[[Request, Ticket], Rank]
     ) -> None:
         self.short: Shelf = []
         self.long: Shelf = []
         self.holds: dict[Hashable, Hold] = {}
         # Set while vLLM admits: the queue then shows only the request to admit next.
-        self.offer: Callable[[], Request | None] | None = None
+        self._next_offer: Callable[[], Request | None] | None = None
+        self._offered: Request | None = None
         # The sum of `ticket.work` over the shelves.
         self.work = 0.0
         self._look_up = look_up
@@ -46,6 +47,9 @@ class Backlog:
         self._where: dict[Request, tuple[Shelf, Rank, float] | None] = {}
         self._places = itertools.count(1)
         self._cursor = 0
+
+    def show_only(self, next_offer: Callable[[], Request | None] | None) -> None:
+        self._next_offer, self._offered = next_offer, None
 
     def add_request(self, request: Request) -> None:
         self._enter(request, next(self._places))
@@ -63,13 +67,14 @@ class Backlog:
                 self.add_request(request)
 
     def peek_request(self) -> Request:
-        if self.offer is not None:
-            return self.offer()
+        if self._offered is not None or (self._next_offer is not None and self):
+            return self._offered
         shelves = (self.short, self.long, *(hold.shelf for hold in self.holds.values()))
         return sorted(shelf[0] for shelf in shelves if shelf)[0][1]
 
     def pop_request(self) -> Request:
-        request = self.peek_request()
+        request = self._offered or self.peek_request()
+        self._offered = None
         self.remove_request(request)
         return request
 
@@ -83,7 +88,11 @@ class Backlog:
                 self.remove_request(request)
 
     def __bool__(self) -> bool:
-        return bool(self._where) if self.offer is None else self.offer() is not None
+        if self._next_offer is None:
+            return bool(self._where)
+        if self._offered is None:
+            self._offered = self._next_offer()
+        return self._offered is not None
 
     def __len__(self) -> int:
         return len(self._where)
@@ -132,10 +141,7 @@ class Backlog:
         if self.long:
             self._cursor = (self._cursor + 1) % len(self.long)
             request = self.long[self._cursor][1]
-            ticket = ticket_of(request)
-            cached = ticket.cached
-            self._look_up(request)
-            if ticket.cached != cached:
+            if self._look_up(request):
                 self.shelve(request)
 
     def _enter(self, request: Request, place: int) -> None:

@@ -7,8 +7,9 @@ from .adaptive import Adaptive
 from .driver import PrefillPolicy
 from .settings import check_supported, policy_name
 from .slots import Slots
-from .step_time import StepTimeModel, StepTimer
+from .step_time import StepTimeModel
 from .ticket import Scheduler
+from .timer import StepTimer
 
 _DEFAULT_LONG_SHARE = 0.04
 

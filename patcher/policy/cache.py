@@ -32,21 +32,21 @@ class CacheView:
         # Hashes of the blocks that this step's finishing prompts will cache.
         self._expected: set[Any] = set()
 
-    def look_up(self, request: Request) -> None:
-        """Updates the ticket's expected hit."""
+    def look_up(self, request: Request) -> bool:
+        """Updates the ticket's expected hit. True if that changed it."""
         ticket = ticket_of(request)
         if request.num_computed_tokens:
-            ticket.cached = request.num_computed_tokens
-            return
-        if not self._readable(request):
-            estimate = 0
+            estimate = request.num_computed_tokens
         elif self.is_plain:
-            estimate = self._count_blocks(request, self._is_cached) * self._hash_size
+            last = ticket.estimate // self._hash_size
+            estimate = self._count_blocks(request, self._is_cached, last) * self._hash_size
         else:
-            estimate = self._find_hit(request)[1]
+            estimate = self._find_hit(request)[1] if self._readable(request) else 0
         # While the cache stands still, keep what vLLM's own look-up last found.
-        if estimate != ticket.estimate:
-            ticket.estimate = ticket.cached = estimate
+        if estimate == ticket.estimate:
+            return False
+        ticket.estimate = ticket.cached = estimate
+        return True
 
     def expect(self, request: Request, start: int) -> None:
         if self.is_plain:
@@ -81,7 +81,8 @@ class CacheView:
         if request.num_computed_tokens or ticket.estimate <= 0:
             return needed
         if self.is_plain:
-            return needed - self._count_blocks(request, self._is_in_use)
+            hit = ticket.estimate // self._hash_size
+            return needed - self._count_blocks(request, self._is_in_use, hit)
         return self._blocks_needed_after_hit(request) + ticket.kv_margin
 
     def _blocks_needed_after_hit(self, request: Request) -> int:
@@ -111,10 +112,14 @@ class CacheView:
         coordinator = self._manager.coordinator
         return coordinator.find_longest_cache_hit(request.block_hashes, self._readable(request))
 
-    def _count_blocks(self, request: Request, test: Callable[[Any], bool]) -> int:
+    def _count_blocks(self, request: Request, test: Callable[[Any], bool], guess: int) -> int:
+        """How many leading blocks pass the test. The guess is usually right."""
         hashes = request.block_hashes
         count = min(self._readable(request) // self._hash_size, len(hashes))
-        if not count or not test(hashes[0]):
+        if 0 < guess <= count and test(hashes[guess - 1]):
+            if guess == count or not test(hashes[guess]):
+                return guess
+        elif not count or not test(hashes[0]):
             return 0
         return bisect_left(hashes, True, 1, count, key=lambda block_hash: not test(block_hash))
 

@@ -17,8 +17,9 @@ from .queues import Queues
 from .reasons import Reason
 from .report import count_reasons, reasons_by_request
 from .step import Step
-from .step_time import StepTimer, Work
+from .step_time import Work
 from .ticket import Request, Scheduler, Ticket, ticket_of
+from .timer import StepTimer
 
 # Steps without prefills are most steps, and say little that is new.
 _TIME_DECODES_EVERY = 8
@@ -97,7 +98,7 @@ class PrefillPolicy:
 
     def begin_admission(self) -> None:
         if self._active:
-            self._backlog.offer = self._next_offer
+            self._backlog.show_only(self._next_offer)
 
     def first_chunk(self, request: Request, computed: int, tokens: int) -> int:
         claim = self._claims.get(request)
@@ -105,14 +106,16 @@ class PrefillPolicy:
         # is a speculative window, which must stay whole.
         if claim is None or not claim.tokens or request.num_tokens - computed <= 1:
             return tokens
-        self._mark_checkpoint(claim)
+        if claim.ticket.checkpoint:
+            self._mark_checkpoint(claim)
         return min(tokens, claim.tokens)
 
     def admits(self, request: Request, computed: int, tokens: int) -> bool:
         self._unanswered.pop(request, None)
         ticket = ticket_of(request)
-        ticket.cached = computed
-        self.planner.rank(request, ticket)
+        if ticket.cached != computed:
+            ticket.cached = computed
+            self.planner.rank(request, ticket)
         claim = self._claims.get(request)
         if claim is None or not claim.tokens:
             return False
@@ -130,7 +133,7 @@ class PrefillPolicy:
         return True
 
     def end_admission(self) -> None:
-        self._backlog.offer = None
+        self._backlog.show_only(None)
 
     def end_step(self, output: object) -> None:
         if not self._active:
@@ -141,10 +144,12 @@ class PrefillPolicy:
         if self.timer:
             self._start_timer(output, step.decodes, self._chunks_taken())
         for request, claim in self._claims.items():
-            self._settle(claim, self._scheduled.get(request.request_id, 0), step.number)
-            if request in self._backlog:
+            tokens = self._scheduled.get(request.request_id, 0)
+            self._settle(claim, tokens, step.number)
+            if not tokens and request in self._backlog:
                 self._backlog.shelve(request)
-        if step.finished:
+        # Where no slot was free for anyone, the next in line is looked up when one is.
+        if step.finished and step.long_reason is not Reason.SLOTS:
             self._look_ups_due = len(self._backlog.long)
         self._cache.forget_expected()
         count_reasons(self.passed_over, self._queues, self._claims, self._scheduled)
@@ -196,7 +201,8 @@ class PrefillPolicy:
         for claim in self._queues.step.claims:
             self._claims[claim.request] = claim
             if claim.running:
-                self._mark_checkpoint(claim)
+                if claim.ticket.checkpoint:
+                    self._mark_checkpoint(claim)
             elif claim.tokens and claim.request in self._backlog:
                 self._offers.append(claim.request)
             elif claim.tokens:
@@ -204,14 +210,12 @@ class PrefillPolicy:
 
     def _next_offer(self) -> Request | None:
         offers = self._offers
-        while offers and offers[0] not in self._backlog:
-            offers.popleft()
         if not offers and self._fell_short():
             self._plan_again()
         if not offers:
             return None
         self._unanswered[offers[0]] = None
-        return offers[0]
+        return offers.popleft()
 
     def _fell_short(self) -> bool:
         queues = self._queues

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import sqrt
+from operator import mul
 
 _JITTER = 1e-9
 
@@ -10,22 +11,33 @@ class Moments:
     """The normal equations of the recent samples, each row ending in its right-hand side."""
 
     def __init__(self, size: int, memory: int) -> None:
-        self.rows = [[0.0] * (size + 1) for _ in range(size)]
+        self._rows = [[0.0] * (size + 1) for _ in range(size)]
         self._keep = 1 - 1 / memory
+        # Folded in together when next needed, which is several times cheaper.
+        self._new: list[tuple[float, ...]] = []
 
     def add(self, features: Sequence[float], value: float, weight: float) -> None:
-        keep, sample = self._keep, (*features, value)
-        self.rows = [
-            [keep * old + factor * x for old, x in zip(row, sample, strict=True)]
-            for row, factor in zip(self.rows, [weight * x for x in features], strict=True)
-        ]
+        self._new.append((*features, value, weight))
+
+    def rows(self) -> list[list[float]]:
+        if self._new:
+            *columns, weights = zip(*self._new, strict=True)
+            keep = self._keep ** len(weights)
+            for row, column in zip(self._rows, columns, strict=False):
+                weighted = list(map(mul, column, weights))
+                row[:] = [
+                    keep * old + sum(map(mul, weighted, other))
+                    for old, other in zip(row, columns, strict=True)
+                ]
+            self._new.clear()
+        return self._rows
 
 
 def fit(sources: Sequence[Moments], ridge: Sequence[float]) -> list[float]:
     """`ridge` is the penalty on each coefficient's square."""
     rows: list[list[float]] = [
         list(map(sum, zip(*parts, strict=True)))
-        for parts in zip(*(source.rows for source in sources), strict=True)
+        for parts in zip(*(source.rows() for source in sources), strict=True)
     ]
     for i, penalty in enumerate(ridge):
         rows[i][i] += penalty

@@ -47,10 +47,10 @@ class Slots:
         return None
 
     def _draw(self, step: Step, admission: Admission, without_slot: int = 0) -> Claim | None:
-        holders = [claim.ticket for claim in step.unfinished]
-        short = without_slot if self._obstacle(False, holders) else ANY_LENGTH
-        long = without_slot if self._obstacle(True, holders) else ANY_LENGTH
-        return admission.draw(short, long)
+        if len(step.unfinished) >= self.slots:
+            return admission.draw(without_slot, without_slot) if without_slot else None
+        long_full = sum([claim.ticket.long for claim in step.unfinished]) >= self.long_slots
+        return admission.draw(ANY_LENGTH, without_slot if long_full else ANY_LENGTH)
 
     def _fill_slots(self, step: Step, admission: Admission, sharing: list[Claim]) -> None:
         while step.budget and (claim := self._draw(step, admission)):

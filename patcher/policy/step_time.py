@@ -1,7 +1,8 @@
 """Learns how long a step takes from the steps themselves."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+import math
+from collections import deque
+from collections.abc import Iterable
 from operator import mul
 from typing import NamedTuple
 
@@ -20,7 +21,6 @@ _DOUBT = 0.01
 _MEMORY_STEPS = 200
 _REFIT_EVERY = 32
 _RECENT_STEPS = 5
-_MOST_IN_FLIGHT = 64
 
 
 class Work(NamedTuple):
@@ -59,6 +59,7 @@ class StepTimeModel:
         self._prefill_steps = Moments(size, _MEMORY_STEPS)
         self._coefficients = [0.0] * size
         self._recent: deque[tuple[tuple[float, ...], float]] = deque(maxlen=_RECENT_STEPS)
+        self._ratios: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._correction = 1.0
         # How deep in a prompt attention doubles what a token costs.
         self._doubling_depth = _USUAL_DOUBLING_DEPTH
@@ -70,63 +71,54 @@ class StepTimeModel:
         """The cost of a stretch of prompt, in tokens at a prompt's start."""
         return tokens * (1 + (start + tokens / 2) / self._doubling_depth)
 
-    def learn(self, work: Work, seconds: float) -> None:
+    def most_tokens(self, work: Work, start: int, seconds: float) -> float:
+        """The largest chunk from `start` that can join `work` in a step of that length."""
+        fixed, with_prefill, per_token, above_knee, per_pair, per_cached = self._coefficients
+        spare = seconds / self._correction - fixed - with_prefill
+        spare -= per_token * work.tokens + per_pair * work.pairs + per_cached * work.context
+        slope = per_token + per_pair * start
+        # The time is the larger of two parabolas, so the answer is the smaller of their roots.
+        past_knee = spare - above_knee * (work.tokens - _KNEE_TOKENS)
+        return min(_root(per_pair, slope, spare), _root(per_pair, slope + above_knee, past_knee))
+
+    def learn(self, work: Work, seconds: float) -> float:
+        """Returns the time that the model would have predicted."""
         features = work.features()
+        fitted = self._fitted(features)
+        predicted = self._correction * fitted
         # Errors count relative to the time taken, so a compile pause has next to no weight.
         weight = max(seconds, self._floor) ** -2
         moments = self._prefill_steps if work.prefill_tokens else self._decode_steps
         moments.add(features, seconds, weight)
         self.samples += 1
+        if work.prefill_tokens and max(seconds, predicted) >= self._floor:
+            self._recent.append((features, seconds))
+            self._ratios.append(seconds / fitted)
         is_new = work.prefill_tokens > self.largest_prefill or self.samples < _REFIT_EVERY
         self.largest_prefill = max(self.largest_prefill, work.prefill_tokens)
         if is_new or self.samples % _REFIT_EVERY == 0:
-            self._coefficients = fit((self._decode_steps, self._prefill_steps), self._ridge)
-            _, _, per_token, above_knee, per_pair, _ = self._coefficients
-            if per_pair and self.samples >= _REFIT_EVERY:
-                low, high = _DOUBLING_DEPTHS
-                self._doubling_depth = min(max((per_token + above_knee) / per_pair, low), high)
-        if work.prefill_tokens and max(seconds, self.predict(work)) >= self._floor:
-            self._recent.append((features, seconds))
-        self._correct()
+            self._refit()
+        if len(self._ratios) == _RECENT_STEPS:
+            # Follows a change of pace within a few steps, long before the fit does.
+            self._correction = max(sorted(self._ratios)[_RECENT_STEPS // 2], 1e-3)
+        return predicted
 
-    def _correct(self) -> None:
-        """Follows a change of pace within a few steps, long before the fit does."""
-        if len(self._recent) == _RECENT_STEPS:
-            ratios = sorted(took / max(self._fitted(work), 1e-9) for work, took in self._recent)
-            self._correction = ratios[_RECENT_STEPS // 2]
+    def _refit(self) -> None:
+        self._coefficients = fit((self._decode_steps, self._prefill_steps), self._ridge)
+        self._ratios.clear()
+        self._ratios.extend(took / self._fitted(features) for features, took in self._recent)
+        _, _, per_token, above_knee, per_pair, _ = self._coefficients
+        if per_pair and self.samples >= _REFIT_EVERY:
+            low, high = _DOUBLING_DEPTHS
+            self._doubling_depth = min(max((per_token + above_knee) / per_pair, low), high)
 
     def _fitted(self, features: tuple[float, ...]) -> float:
-        return float(sum(map(mul, self._coefficients, features)))
+        return max(float(sum(map(mul, self._coefficients, features))), 1e-9)
 
 
-class StepTimer:
-    """Times steps from when they are scheduled and when their output comes back."""
-
-    def __init__(self, model: StepTimeModel, clock: Callable[[], float], stages: int) -> None:
-        self.model = model
-        self.clock = clock
-        self.totals: defaultdict[str, float] = defaultdict(float)
-        self._stages = stages
-        self._in_flight: deque[tuple[object, float, Work]] = deque(maxlen=_MOST_IN_FLIGHT)
-        self._last_done = float("-inf")
-
-    def start(self, step: object, work: Work) -> None:
-        self._in_flight.append((step, self.clock(), work))
-
-    def finish(self, step: object) -> None:
-        """Called for every step, whether or not it was started here."""
-        now = self.clock()
-        since_last, self._last_done = now - self._last_done, now
-        if not any(started is step for started, _, _ in self._in_flight):
-            return
-        while (entry := self._in_flight.popleft())[0] is not step:
-            pass  # its output never came
-        _, scheduled, work = entry
-        # A queued step began when the last one ended; after an idle gap, when scheduled.
-        seconds = min(since_last, (now - scheduled) / self._stages)
-        predicted = self.model.predict(work)
-        self.totals["timed_steps"] += 1
-        self.totals["predicted_step_seconds"] += predicted
-        self.totals["actual_step_seconds"] += seconds
-        self.totals["step_error_seconds"] += abs(predicted - seconds)
-        self.model.learn(work, seconds)
+def _root(curve: float, slope: float, spare: float) -> float:
+    """The n at which curve * n * n / 2 + slope * n reaches `spare`."""
+    if spare <= 0:
+        return 0.0
+    denominator = slope + math.sqrt(slope * slope + 2 * curve * spare)
+    return 2 * spare / denominator if denominator else math.inf

@@ -23,8 +23,8 @@ LONG_SLOTS_HELP = (
 THRESHOLD_HELP = (
     '"""With --max-num-partial-prefills above 1, a prompt is long if more than this many tokens '
     "are left after its prefix-cache hit; 0 means 4 percent of the model length, and chunks "
-    "are not capped. Otherwise it is vLLM's own cap on the prompt tokens that one request takes in a "
-    'step; 0 means no cap. Ignored when chunked prefill is off."""'
+    "are not capped. Otherwise it is vLLM's own cap on the prompt tokens that one request takes "
+    'in a step; 0 means no cap. Ignored when chunked prefill is off."""'
 )
 
 V0_FIELDS = f"""
