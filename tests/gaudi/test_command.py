@@ -99,7 +99,6 @@ def test_contiguous_paged_attention_is_refused(buckets):
     assert "VLLM_CONTIGUOUS_PA is on" in error
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not AZURE.exists(), reason="the Azure trace is not in ../shared/data")
 def test_a_trace_through_the_real_scheduler(buckets):
     arguments = (AZURE, "--limit=120", "--max-model-len=4096", "--max-graphs=40", "--json")

@@ -1,6 +1,10 @@
 """Rules 1 to 4: who gets a slot, and how the budget is split."""
 
-from .harness import Server, slots
+from pathlib import Path
+
+import pytest
+
+from .harness import Server, adaptive, slots
 
 
 def test_a_wave_of_long_prompts_gets_two_equal_chunks(mode):
@@ -121,3 +125,22 @@ def test_counters_add_up_the_reasons_of_each_step():
     server.step()
     server.step()
     assert +server.scheduler.prefill_policy.passed_over == {"long_slots": 4}
+
+
+@pytest.mark.parametrize(
+    ("row", "knobs"),
+    [
+        ("Stock", {}),
+        ("Stock, T = 1,024", {"long_prefill_token_threshold": 1024}),
+        ("P = 2, L = 2", slots(2)),
+        ("P = 2, L = 1, T = 24,576", slots(2, 1, 24576)),
+        ("`adaptive`", adaptive()),
+    ],
+)
+def test_the_worked_example_in_the_docs(row, knobs):
+    server = Server(**knobs)
+    for name, length in [("A", 27_000), ("B", 27_000), ("C", 300)]:
+        server.submit(name, length)
+    tokens = server.step()
+    cells = " | ".join(f"{tokens.get(name, 0):,}" for name in "ABC")
+    assert f"| {row} | {cells} |" in (Path(__file__).parents[3] / "docs/chunk-size.md").read_text()

@@ -1,0 +1,149 @@
+"""The simulator, on the real scheduler."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+
+from patcher.cli import explain, simulate
+from patcher.cli.main import main
+from patcher.engine import interpreter
+from patcher.engine.trees import reverted_copy
+from patcher.errors import UserError
+from patcher.knobs.resolve import resolve
+from patcher.knobs.table import KNOBS
+from patcher.rewrite.edits import SCHEDULER
+from patcher.rewrite.install import find_install
+from patcher.sim.comparison import parse_setting, settings_to_compare
+from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
+from patcher.sim.job import Job, job_for
+from patcher.sim.simulator import SettingRefused, Simulator
+from patcher.workload import load_trace
+from tests.rewrite.trees import Tree
+
+STOCK = resolve({}, {})
+
+
+@pytest.fixture(scope="module")
+def simulator():
+    with Simulator("0.35.0", workers=1) as running:
+        yield running
+
+
+@pytest.fixture
+def command(simulator, monkeypatch, capsys):
+    """Runs a command on the module's workers, and returns what it printed."""
+    for variable in ("PROFILE", *(knob.variable for knob in KNOBS)):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(Simulator, "__exit__", lambda *_: None)
+    for module in (simulate, explain):
+        monkeypatch.setattr(module, "Simulator", lambda version: simulator)
+
+    def run(*arguments):
+        assert main(list(map(str, arguments))) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def write_trace(folder, *requests):
+    """Each request is (ms, prompt tokens, output tokens, ids of its 512-token blocks)."""
+    names = ("timestamp", "input_length", "output_length", "hash_ids")
+    lines = (json.dumps(dict(zip(names, request, strict=False))) for request in requests)
+    (folder / "trace.jsonl").write_text("\n".join(lines))
+    return str(folder / "trace.jsonl")
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_a_lone_request_takes_the_cost_models_time(simulator, tmp_path, overlapped):
+    trace = load_trace(write_trace(tmp_path, (0, 10_000, 3)))
+    [run] = simulator.run_all([job_for(trace, REFERENCE, STOCK, async_scheduling=overlapped)])
+    [result], seconds = run.results, REFERENCE.cost.step_seconds
+    assert result.first_token_s == pytest.approx(seconds([8192], [0]) + seconds([1808], [8192]))
+    assert list(result.gaps_s) == pytest.approx([seconds([1], [10_000]), seconds([1], [10_001])])
+
+
+@pytest.mark.parametrize(("machine", "hit"), [(REFERENCE, 2048), (REFERENCE_HYBRID, 0)])
+def test_the_prefix_cache_follows_the_trace(simulator, tmp_path, machine, hit):
+    first, branch = (0, 3072, 2, [1, 2, 3, 4, 5, 6]), (9000, 2560, 2, [1, 2, 3, 4, 9])
+    repeat = (18_000, 3072, 2, first[3])
+    trace = load_trace(write_trace(tmp_path, first, branch, repeat))
+    [run] = simulator.run_all([job_for(trace, machine, STOCK)])
+    whole = (3072 - 1) // machine.shape.block_size * machine.shape.block_size
+    assert [result.cached_tokens for result in run.results] == [0, hit, whole]
+
+
+def test_runs_are_deterministic_and_adaptive_keeps_its_target(simulator):
+    job = job_for(load_trace("mixed").select(0, 60), REFERENCE, resolve({}, {}, "adaptive"))
+    first, second = simulator.run_all([job, job])
+    assert first.results == second.results
+    gaps = sorted(gap for result in first.results for gap in result.gaps_s)
+    assert 0.045 < gaps[len(gaps) * 99 // 100] <= 0.055
+
+
+def test_stock_is_the_unpatched_source(simulator):
+    trace = load_trace("mixed").select(0, 1)
+    assert not job_for(trace, REFERENCE, resolve({"max_num_partial_prefills": 1}, {})).patched
+    with pytest.raises(SettingRefused, match="max_num_partial_prefills"):
+        simulator.run_all([Job(trace, REFERENCE, {"max_num_partial_prefills": 1})])
+
+
+def test_a_small_cache_preempts_and_an_oversized_request_fails(simulator, tmp_path):
+    shape = replace(REFERENCE.shape, max_model_len=2048, kv_tokens=2400)
+    trace = load_trace(write_trace(tmp_path, (0, 1000, 600), (0, 1000, 600), (0, 5000, 1)))
+    [run] = simulator.run_all([job_for(trace, replace(REFERENCE, shape=shape), STOCK)])
+    assert [result.output_tokens for result in run.results] == [600, 600, 0]
+    assert run.results[1].preemptions > 0
+    assert "longer than the model's 2,048 tokens" in run.results[2].error
+
+
+def test_simulate_compares_settings_and_says_that_times_are_modelled(
+    command, monkeypatch, tmp_path
+):
+    trace = write_trace(tmp_path, (0, 60_000, 5), (10, 60_000, 5), (20, 200, 5))
+    monkeypatch.setenv("PROFILE", "mixed")
+    report = json.loads(command("simulate", trace, "--json", "--compare", "adaptive"))
+    runs = {run["name"]: run for run in report["runs"]}
+    assert list(runs) == ["stock", "stock, same budget", "mixed", "adaptive"]
+    assert {report["times"], *(run["times"] for run in runs.values())} == {"modelled"}
+    waits = {name: run["short"]["ttft_ms"]["max"] for name, run in runs.items()}
+    assert max(waits["mixed"], waits["adaptive"]) < waits["stock, same budget"] / 3
+    assert "Times are modelled" in command("simulate", trace)
+
+
+def test_explain_gives_the_policys_reasons(command, tmp_path):
+    trace = write_trace(tmp_path, (0, 27_000, 5), (0, 27_000, 5), (0, 300, 5))
+    arguments = ("explain", trace, "--max-long-partial-prefills", 1, "--profile", "trace-round1")
+    [step] = json.loads(command(*arguments, "--steps", 1, "--json"))["steps"]
+    assert [chunk["tokens"] for chunk in step["chunks"]] == [3796, 300]
+    assert list(step["passed_over"].values()) == ["long_slots"]
+    text = command(*arguments)
+    assert "every long slot is taken (L)" in text
+    assert "Times are modelled" in text
+
+
+def test_with_nothing_asked_for_the_shipped_profiles_are_compared():
+    assert set(settings_to_compare(STOCK, [])) == {"stock", "adaptive", "mixed", "trace-round1"}
+
+
+def test_a_bad_setting_names_the_cause():
+    with pytest.raises(UserError, match="MAX_SEQS in 'mixed MAX_SEQS=3' is not a knob"):
+        parse_setting("mixed MAX_SEQS=3")
+
+
+def test_stock_comes_from_a_patched_install_without_touching_it(tmp_path, monkeypatch):
+    installed, stock = Tree.patched("0.24.0", tmp_path / "a"), Tree.stock("0.24.0", tmp_path / "b")
+    before = installed.snapshot()
+    monkeypatch.setenv("PREFILL_CACHE_DIR", str(tmp_path / "cache"))
+    copy = reverted_copy(find_install(installed.root))
+    assert (copy / "vllm" / SCHEDULER).read_bytes() == stock.scheduler.read_bytes()
+    assert installed.snapshot() == before
+
+
+def test_without_vllm_it_names_the_command_that_sets_it_up(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PREFILL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(interpreter, "_TELLTALES", ("no_such_package",))
+    assert main(["simulate", "mixed"]) == 2
+    assert "Run `vllm-prefill setup`" in capsys.readouterr().err
+    assert "vllm" not in sys.modules

@@ -1,0 +1,31 @@
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def documented_order():
+    return re.findall(r"^\| `patcher/(\w+)` \|", (ROOT / "docs/development.md").read_text(), re.M)
+
+
+def test_a_package_imports_only_from_those_listed_above_it():
+    order = documented_order()
+    assert set(order) == {path.parent.name for path in ROOT.glob("patcher/*/__init__.py")}
+    for position, package in enumerate(order):
+        for path in (ROOT / "patcher" / package).rglob("*.py"):
+            nodes = ast.walk(ast.parse(path.read_text()))
+            imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+            names = {m.split(".")[1] for m in imported if m and m.startswith("patcher.")}
+            assert not names & set(order[position + 1 :]), path
+
+
+def test_links_between_the_docs_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+                assert anchor in slugs, (page.name, target, anchor)
