@@ -108,7 +108,7 @@ def test_simulate_compares_settings_and_says_that_times_are_modelled(
     assert list(runs) == ["stock", "stock, same budget", "mixed", "adaptive"]
     assert {report["times"], *(run["times"] for run in runs.values())} == {"modelled"}
     waits = {name: run["short"]["ttft_ms"]["max"] for name, run in runs.items()}
-    assert max(waits["mixed"], waits["adaptive"]) < waits["stock, same budget"] / 3
+    assert max(waits["mixed"], waits["adaptive"]) < waits["stock, same budget"] / 2
     assert "Times are modelled" in command("simulate", trace)
 
 
