@@ -93,7 +93,7 @@ def _save(path: Path | None, force: bool, tuning: Tuning, deployment: Deployment
     save_knobs(path, tuning.winner.knobs, overwrite=force)
     lines = [f"Wrote {path}"]
     if is_profile(path):
-        lines.append(f"Compose finds it in configs/, with PROFILE=/configs/{path.name}")
+        lines.append(f"For Compose, keep it in configs/ and set PROFILE=/configs/{path.name}")
     lines += [f"warning: {each}" for each in deployment.obstacles(path, tuning.winner.knobs)]
     print("", *map(printable, lines), sep="\n", file=sys.stderr)
 
