@@ -10,7 +10,8 @@ from patcher.cli.knob_arguments import add_knob_arguments, settings_from_argumen
 from patcher.cli.machine_arguments import (
     add_machine_arguments,
     engine_options,
-    machine_from_arguments,
+    machine_before_reshaping,
+    refuse_flags,
 )
 from patcher.cli.numbers import positive_int, share
 from patcher.cli.trace_arguments import add_trace_arguments, trace_from_arguments
@@ -37,7 +38,9 @@ def main(argv: list[str]) -> int:
     variables.refuse_contiguous_attention(os.environ)
     if args.output:
         check_writable(args.output, overwrite=args.force)
-    settings, machine = settings_from_arguments(args), machine_from_arguments(args)
+    refuse_flags(args, ("hybrid",), "has no effect here; name a hybrid --cost-model instead")
+    # The size flags describe the Gaudi server, and reach the machine through its limits.
+    settings, machine = settings_from_arguments(args), machine_before_reshaping(args)
     choices = _choices(args, settings, machine)
     lengths = variables.read_lengths(vars(args), os.environ)
     if args.trace:
@@ -76,7 +79,7 @@ def _choices(args: argparse.Namespace, settings: Settings, machine: Machine) -> 
         int(length or machine.shape.max_model_len),
         int(settings.value(SEQUENCES) or sequences),
         budget,
-        int(variables.BLOCK_SIZE.parse(args.block_size, "--block-size")),
+        args.block_size or DEFAULT_BLOCK_SIZE,
         variables.read_kv_tokens({variables.KV_TOKENS: args.kv_tokens}, os.environ),
     )
     kv_blocks = limits.blocks(fit_machine(machine, limits).shape.kv_tokens)
@@ -108,18 +111,14 @@ def _simulate(
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="vllm-prefill buckets", description=__doc__)
-    group = parser.add_argument_group("buckets")
+    group = parser.add_argument_group(
+        "buckets", f"A block holds {DEFAULT_BLOCK_SIZE} tokens, unless --block-size is given."
+    )
     for name in (*variables.LENGTH_VARIABLES, BATCH_SIZES):
         meaning = variables.MEANINGS[name].removeprefix("Gaudi: ")
         group.add_argument(
             variables.FLAGS[name], dest=name, metavar="N", help=f"{meaning} (default: ${name})"
         )
-    group.add_argument(
-        "--block-size",
-        default=str(DEFAULT_BLOCK_SIZE),
-        metavar="TOKENS",
-        help="of the KV cache (default: %(default)s)",
-    )
     group.add_argument(
         "--max-graphs",
         type=positive_int,

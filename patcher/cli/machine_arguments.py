@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from patcher.cli.numbers import positive_float, positive_int, share
+from patcher.cli.numbers import positive_float, positive_int, share, token_count
 from patcher.errors import UserError
 from patcher.sim.cost import BUILT_IN, REFERENCE, Machine
 from patcher.sim.estimate.config import read_config
@@ -42,9 +42,9 @@ def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="estimate the cost model from this config.json or model folder, and --gpu",
     )
-    group.add_argument("--kv-tokens", type=positive_int, metavar="N", help="KV cache size")
-    group.add_argument("--max-model-len", type=positive_int, metavar="N")
-    group.add_argument("--block-size", type=positive_int, metavar="N", help="tokens in a KV block")
+    group.add_argument("--kv-tokens", type=token_count, metavar="N", help="KV cache size")
+    group.add_argument("--max-model-len", type=token_count, metavar="N")
+    group.add_argument("--block-size", type=token_count, metavar="N", help="tokens in a KV block")
     group.add_argument(
         "--hybrid",
         action=argparse.BooleanOptionalAction,
@@ -77,12 +77,14 @@ def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def machine_from_arguments(args: argparse.Namespace) -> Machine:
+    return reshaped(machine_before_reshaping(args), **shape_from_arguments(args))
+
+
+def machine_before_reshaping(args: argparse.Namespace) -> Machine:
     if args.model_config:
-        machine = estimate_machine(read_config(args.model_config), _deployment(args))
-    else:
-        refuse_flags(args, _FOR_AN_ESTIMATE, "needs --model-config")
-        machine = find_machine(REFERENCE.name if args.cost_model is None else args.cost_model)
-    return reshaped(machine, **shape_from_arguments(args))
+        return estimate_machine(read_config(args.model_config), _deployment(args))
+    refuse_flags(args, _FOR_AN_ESTIMATE, "needs --model-config")
+    return find_machine(REFERENCE.name if args.cost_model is None else args.cost_model)
 
 
 def shape_from_arguments(args: argparse.Namespace) -> dict[str, Any]:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+from patcher.knobs.values import count
+
 _Number = TypeVar("_Number", int, float)
 
 
@@ -24,6 +26,11 @@ def _checked(
 
 
 positive_int = _checked(int, lambda value: value > 0, "a whole number above 0")
+token_count = _checked(
+    lambda text: int(count(1, "8K")(text)),
+    lambda value: value > 0,
+    "a whole number above 0, such as 4096 or 4K",
+)
 non_negative_int = _checked(int, lambda value: value >= 0, "a whole number, 0 or more")
 positive_float = _checked(float, lambda value: value > 0, "a number above 0")
 non_negative_float = _checked(float, lambda value: value >= 0, "a number, 0 or more")
