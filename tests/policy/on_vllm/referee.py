@@ -157,6 +157,9 @@ class SlotsReferee(Referee):
                 self.require(max(shares) - min(shares) <= 1, "rule 4: uneven shares")
 
     def check_turns(self):
+        # vLLM ignores the throttle when nobody decodes, so a turn can come in any step.
+        for request in self.chunks:
+            self.turns_missed[request] = 0
         if not self.undisturbed:
             return
         hungry = [r for r in self.partial if r.num_tokens - r.num_computed_tokens > 2 * self.block]
@@ -165,8 +168,8 @@ class SlotsReferee(Referee):
             self.require(self.idle < self.block, "rule 5: a block idled")
         had_a_block = self.idle + sum(self.chunks.values()) >= self.block
         for request in self.partial:
-            missed = 0 if request in self.chunks else self.turns_missed[request] + had_a_block
-            self.turns_missed[request] = missed
+            self.turns_missed[request] += had_a_block and request not in self.chunks
+            missed = self.turns_missed[request]
             self.require(missed <= 2 * self.scenario.slots, "rule 5: a slot missed its turn")
 
 

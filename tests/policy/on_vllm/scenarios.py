@@ -1,6 +1,7 @@
 """Random servers and traffic, small enough that every limit is hit often."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 from hypothesis import strategies as st
 
@@ -44,7 +45,14 @@ class Scenario:
             "async_scheduling": self.overlapped,
             "pipeline_parallel_size": self.stages,
         }
-        return Server(self.shape, self.budget, self.seqs, **defaults | arguments)
+        try:
+            return Server(self.shape, self.budget, self.seqs, **defaults | arguments)
+        except ValueError as error:
+            if "Model Runner V1 does not support" not in str(error):
+                raise
+        # Some releases run an async pipeline only on the V2 runner, which a GPU host would pick.
+        with mock.patch("vllm.config.vllm.HAS_TRITON", True):
+            return Server(self.shape, self.budget, self.seqs, **defaults | arguments)
 
     def slot_knobs(self):
         return slots(self.slots, self.long_slots, self.threshold)
