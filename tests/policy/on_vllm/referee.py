@@ -121,6 +121,15 @@ class SlotsReferee(Referee):
         self.threshold = scenario.threshold or int(0.04 * MODEL_LENGTH)
         self.long = {}
         self.turns_missed = Counter()
+        self.last_refusal = None
+        allocate = self.scheduler.kv_cache_manager.allocate_slots
+
+        def note_refusal(*arguments, **keywords):
+            if (blocks := allocate(*arguments, **keywords)) is None:
+                self.last_refusal = self.scheduler.current_step
+            return blocks
+
+        self.scheduler.kv_cache_manager.allocate_slots = note_refusal
 
     def check_policy(self):
         for request in self.admitted:
@@ -163,8 +172,10 @@ class SlotsReferee(Referee):
         if not self.undisturbed:
             return
         hungry = [r for r in self.partial if r.num_tokens - r.num_computed_tokens > 2 * self.block]
-        # A chunk may stop early at a prefix that others share.
-        if any(not self._family(request) and not request.num_preemptions for request in hungry):
+        # A chunk may stop early at a prefix that others share, and vLLM refuses for a step a
+        # hit on state that it is moving.
+        refused = self.last_refusal == self.scheduler.current_step
+        if not refused and any(not self._family(r) and not r.num_preemptions for r in hungry):
             self.require(self.idle < self.block, "rule 5: a block idled")
         had_a_block = self.idle + sum(self.chunks.values()) >= self.block
         for request in self.partial:

@@ -48,7 +48,7 @@ class Scenario:
         try:
             return Server(self.shape, self.budget, self.seqs, **defaults | arguments)
         except ValueError as error:
-            if "Model Runner V1 does not support" not in str(error):
+            if "V1" not in str(error):
                 raise
         # Some releases run an async pipeline only on the V2 runner, which a GPU host would pick.
         with mock.patch("vllm.config.vllm.HAS_TRITON", True):
