@@ -165,6 +165,13 @@ class SlotsReferee(Referee):
                 shares = [self.chunks.get(request, 0) for request in self.partial]
                 self.require(max(shares) - min(shares) <= 1, "rule 4: uneven shares")
 
+    def vllm_left_the_plan(self):
+        """It refuses a hit on state that it is moving, and cuts at a junction found on look-up."""
+        return self.last_refusal == self.scheduler.current_step or any(
+            request.num_computed_tokens == getattr(request, "shared_prefix_boundary", None)
+            for request in self.admitted
+        )
+
     def check_turns(self):
         # vLLM ignores the throttle when nobody decodes, so a turn can come in any step.
         for request in self.chunks:
@@ -172,10 +179,9 @@ class SlotsReferee(Referee):
         if not self.undisturbed:
             return
         hungry = [r for r in self.partial if r.num_tokens - r.num_computed_tokens > 2 * self.block]
-        # A chunk may stop early at a prefix that others share, and vLLM refuses for a step a
-        # hit on state that it is moving.
-        refused = self.last_refusal == self.scheduler.current_step
-        if not refused and any(not self._family(r) and not r.num_preemptions for r in hungry):
+        # A chunk may stop early at a prefix that others share.
+        may_grow = any(not self._family(r) and not r.num_preemptions for r in hungry)
+        if may_grow and not self.vllm_left_the_plan():
             self.require(self.idle < self.block, "rule 5: a block idled")
         had_a_block = self.idle + sum(self.chunks.values()) >= self.block
         for request in self.partial:
