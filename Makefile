@@ -33,7 +33,7 @@ demo: $(ready) ## Patch a copy of the official wheel, check it, and compare it w
 		--ttft-ms 1000 --ttft-alone-multiple 3 --tpot-ms 50
 
 test: $(ready) ## Run the tests that need no server
-	$(bin)/python -m pytest
+	$(bin)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-server: $(ready) ## Run the tests that start a whole vLLM server on the CPU
 	$(bin)/python -m pytest tests/server -m '$(or $(MARKS),server)'

@@ -29,7 +29,7 @@ print(engine.schedule().tokens)
 
 
 @pytest.mark.parametrize("version", RELEASES)
-def test_the_policy_on_the_real_scheduler(version, capsys):
+def test_the_policy_on_the_real_scheduler(version):
     command = [
         sys.executable,
         "-m",
@@ -42,8 +42,7 @@ def test_the_policy_on_the_real_scheduler(version, capsys):
     ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    with capsys.disabled():
-        print(f"\n  on vLLM {version}: {done.stdout.splitlines()[-1]}")
+    assert " passed" in done.stdout.splitlines()[-1]
 
 
 def test_a_patched_tree_runs_where_this_project_cannot_be_imported(tmp_path):
