@@ -13,7 +13,7 @@ from patcher.sim.hashes import block_hasher
 from patcher.workload import Request
 from patcher.workload.prefix_tree import ROOT, PrefixTree
 
-WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 150, 20, 20
+WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 150, 80, 20
 OUTPUT_TOKENS = 40
 # Prompt length, and the prefix that all share. With equal prompts, a policy and stock admit
 # as many in a step, so the difference is the policy's own cost.
@@ -72,15 +72,15 @@ def compare(version: str, queue: str, waiting: int, knobs: dict[str, Any]) -> li
     from tests.policy.on_vllm.stock import stock_arguments
 
     patched = Load(queue, waiting, **knobs)
-    # Stock gets the budget that gives it steps of the same size.
-    budget = round(patched.run(100)[2])
+    # Stock gets the same budget or, where a time target cuts steps short, their mean size.
+    budget = round(patched.run(100)[2]) if "target_itl_ms" in knobs else patched.server.budget
     stock = Load(queue, waiting, budget=budget, **stock_arguments(version, True))
     rounds = [(patched.run(STEPS_PER_ROUND), stock.run(STEPS_PER_ROUND)) for _ in range(ROUNDS)]
-    ours, theirs = ([sum(r[side][i] for r in rounds) / ROUNDS for i in (0, 1)] for side in (0, 1))
+    ours, theirs = ([sum(r[side][i] for r in rounds) / ROUNDS for i in range(3)] for side in (0, 1))
     del patched, stock
     gc.collect()
     micros = [f"{side[0] * 1e6:.0f}" for side in (theirs, ours)]
-    return [*micros, f"{ours[0] / theirs[0]:.2f}", f"{ours[1] / theirs[1]:.2f}"]
+    return [*micros, *(f"{mine / other:.2f}" for mine, other in zip(ours, theirs, strict=True))]
 
 
 def main(version: str) -> None:
@@ -96,7 +96,8 @@ def main(version: str) -> None:
         for queue in QUEUES
         for waiting in (100, 5000)
     ]
-    header = ["Policy", "Queue", "Waiting", "Stock, us", "Policy, us", "Ratio", "With the update"]
+    header = ["Policy", "Queue", "Waiting", "Stock, us", "Policy, us"]
+    header += ["Ratio", "With the update", "Ratio of tokens"]
     print(f"vLLM {version}, CPU per schedule() call", format_table(header, rows, left=2), sep="\n")
 
 
