@@ -7,25 +7,11 @@ from benchmarks.simulator_speed import MOONCAKE, TRACES
 from patcher.errors import UserError
 from patcher.sim.simulator import Simulator
 
+from .rates import plot, rates
 from .runner import Runner
-from .sections import SECTIONS, rate_curves
+from .sections import further_cases, headline, hybrid
 
-
-def plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for (name, curve), colour in zip(
-        curves.items(), ("#999999", "#e69f00", "#0072b2"), strict=True
-    ):
-        axes.plot(*zip(*curve, strict=True), marker="o", label=name, color=colour)
-    axes.axhline(90, color="black", linewidth=0.6, linestyle=":")
-    axes.set(xlabel="Requests per second", ylabel="Good requests, %", ylim=(0, 102), xlim=(0, None))
-    axes.set_title("Mooncake conversation trace on vLLM's scheduler (modelled time)")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower left")
-    figure.savefig(path, dpi=110)
+SECTIONS = {"headline": headline, "hybrid": hybrid, "further": further_cases, "rates": rates}
 
 
 def main() -> None:
@@ -41,7 +27,7 @@ def main() -> None:
             for table in SECTIONS[name](runner, args.traces):
                 print("", table, sep="\n", flush=True)
         if args.plot:
-            plot(rate_curves(runner, args.traces), args.plot)
+            plot(runner, args.traces, args.plot)
 
 
 try:

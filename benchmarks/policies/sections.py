@@ -1,7 +1,6 @@
 """The benchmark's tables."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID, Machine
 from patcher.workload import Trace, load_trace
 
 from .runner import Runner, good
-from .settings import DEFAULTS, FULL_SEARCH, SHORT_SEARCH, SLOTS, Setting, adaptive, policy, stock
+from .settings import DEFAULTS, SLOTS, STOCK_SEARCH, Setting, adaptive, policy, stock
 
 TARGET_MS = 50
 GOOD, MEAN_TTFT, SHORT_TTFT = "Good, %", "Mean TTFT, s", "Short prompts' p99 TTFT, s"
@@ -28,8 +27,6 @@ METRICS: dict[str, Callable[[Summary], float]] = {
     MEAN_TPOT: lambda s: s["all"]["tpot_ms"]["mean"],
     TOTAL: lambda s: s["total_time_s"],
 }
-# Multiples of the Mooncake slice's arrival times.
-TIME_SCALES = (2.6, 3.2, 4, 5, 7, 10, 16, 26)
 
 
 def mooncake(traces: Path, skip: int = 0) -> Trace:
@@ -50,7 +47,7 @@ def headline(runner: Runner, traces: Path) -> Iterator[str]:
     ours = (SLOTS, adaptive(TARGET_MS))
     cases = {"Mooncake": mooncake(traces).scale_time(3.2), "mixed": load_trace("mixed")}
     for name, trace in cases.items():
-        runs = runner.run(trace, REFERENCE, (*FULL_SEARCH, *ours), good(TARGET_MS))
+        runs = runner.run(trace, REFERENCE, (*STOCK_SEARCH, *ours), good(TARGET_MS))
         rows = []
         for metric, read in METRICS.items():
             value, winner = best(runs, metric)
@@ -104,7 +101,7 @@ def further_cases(runner: Runner, traces: Path) -> Iterator[str]:
     rows = []
     for name, trace, machine, target_ms in cases:
         ours = adaptive(target_ms)
-        runs = runner.run(trace, machine, (*SHORT_SEARCH, ours), good(target_ms))
+        runs = runner.run(trace, machine, (*STOCK_SEARCH, ours), good(target_ms))
         pairs = (f"{number(METRICS[m](runs[ours]))} / {number(best(runs, m)[0])}" for m in shown)
         ratios = (
             f"{METRICS[m](runs[ours]) / METRICS[m](runs[DEFAULTS]):.2f}"
@@ -114,42 +111,3 @@ def further_cases(runner: Runner, traces: Path) -> Iterator[str]:
     yield format_table(
         ["adaptive / best stock", *shown, "Worst TTFT, x first-come", "Total, x"], rows
     )
-
-
-def rate_curves(runner: Runner, traces: Path) -> dict[str, list[tuple[float, float]]]:
-    """Requests per second against the share that is good, on the Mooncake slice."""
-    base, ours = mooncake(traces), adaptive(TARGET_MS)
-    rivals: Sequence[Setting] = (DEFAULTS, stock(1024, 256), stock(1024, 512))
-    curves: dict[str, list[tuple[float, float]]] = {
-        "stock defaults": [],
-        "best stock": [],
-        "adaptive": [],
-    }
-    for scale in TIME_SCALES:
-        trace = base.scale_time(scale)
-        runs = runner.run(trace, REFERENCE, (*rivals, ours), good(TARGET_MS))
-        shares = (METRICS[GOOD](runs[DEFAULTS]), best(runs, GOOD)[0], METRICS[GOOD](runs[ours]))
-        for curve, share in zip(curves.values(), shares, strict=True):
-            curve.append((len(trace.requests) / trace.requests[-1].arrival_s, share))
-    return curves
-
-
-def rates(runner: Runner, traces: Path) -> Iterator[str]:
-    curves = rate_curves(runner, traces)
-    rows = [
-        [f"{points[0][0]:.3f}", *(number(share) for _, share in points)]
-        for points in zip(*curves.values(), strict=True)
-    ]
-    rows.append(["Highest rate at 90% good", *map(_rate_at_90, curves.values())])
-    yield format_table(["Mooncake, requests/s", *(f"{name}, % good" for name in curves)], rows)
-
-
-def _rate_at_90(curve: list[tuple[float, float]]) -> str:
-    """Interpolated between the measured rates, which fall along the curve."""
-    for (high, missed), (low, met) in itertools.pairwise(curve):
-        if missed < 90 <= met:
-            return f"{low + (high - low) * (met - 90) / (met - missed):.3f}"
-    return "outside the range"
-
-
-SECTIONS = {"headline": headline, "hybrid": hybrid, "further": further_cases, "rates": rates}

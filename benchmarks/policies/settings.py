@@ -36,16 +36,8 @@ BUDGETS = (1024, 2048, 4096, 8192)
 # vLLM's choice on a GPU of 70 GB or more. It serves strictly in first-come order.
 DEFAULTS = stock(8192)
 SLOTS = policy("mixed", "slots, profile mixed")
-FULL_SEARCH = (
+STOCK_SEARCH = (
     *(stock(budget, t) for budget in BUDGETS for t in (0, 128, 256, 512, 1024, 2048) if t < budget),
     *(stock(budget, 256, "adaptive T") for budget in BUDGETS),
     *(stock(budget, t, "window") for budget in (1024, 4096) for t in (0, 256)),
-)
-# For the further cases: the corners in which the full search finds its winners.
-SHORT_SEARCH = (
-    DEFAULTS,
-    stock(1024, 128),
-    stock(1024, 256),
-    stock(2048, 128),
-    stock(8192, 256, "adaptive T"),
 )
