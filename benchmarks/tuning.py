@@ -73,7 +73,7 @@ def score_all(candidates: Iterable[Settings], machine: Machine) -> list[tuple[fl
             for path, each in entries.items()
             if not path.exists()
         }
-        with progress_bar(len(pending), "settings") as bar:
+        with progress_bar(len(pending), "settings") as advance:
             for future in as_completed(pending):
                 try:
                     score = summarise(future.result().results, "modelled", targets)["score"]
@@ -83,7 +83,7 @@ def score_all(candidates: Iterable[Settings], machine: Machine) -> list[tuple[fl
                 draft.parent.mkdir(parents=True, exist_ok=True)
                 draft.write_text(json.dumps(score))
                 draft.replace(pending[future])
-                bar.update()
+                advance(1)
     scored = [(json.loads(path.read_text()), each) for path, each in entries.items()]
     return [(score, each) for score, each in scored if score is not None]
 

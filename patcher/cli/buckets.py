@@ -14,6 +14,7 @@ from patcher.cli.machine_arguments import (
     refuse_flags,
 )
 from patcher.cli.numbers import positive_int, share
+from patcher.cli.progress import progress_bar
 from patcher.cli.trace_arguments import add_trace_arguments, trace_from_arguments
 from patcher.errors import UserError
 from patcher.files import check_writable, write_lines
@@ -89,15 +90,13 @@ def _choices(args: argparse.Namespace, settings: Settings, machine: Machine) -> 
 def _simulate(
     args: argparse.Namespace, settings: Settings, machine: Machine, limits: Limits
 ) -> tuple[Demand, Demand]:
-    from patcher.cli.progress import progress_bar  # Late, as only a trace needs tqdm.
-
     trace = trace_from_arguments(args)
     jobs = decode_jobs(trace, args.hold_out, machine, settings, limits, **engine_options(args))
     with (
         Simulator(args.vllm, workers=1) as simulator,
-        progress_bar(len(trace.requests), "requests") as bar,
+        progress_bar(len(trace.requests), "requests") as advance,
     ):
-        runs = simulator.run_all(jobs, bar.update)
+        runs = simulator.run_all(jobs, advance)
     held_out = len(trace.requests) - len(jobs[0].trace.requests)
     notes = [
         f"Decode batches are modelled: vLLM {simulator.version}'s own scheduler, on the cost "

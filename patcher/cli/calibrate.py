@@ -71,8 +71,8 @@ def _probe(args: argparse.Namespace) -> CostFile:
         allow_busy=bool(args.allow_busy),
     )
     server = server_from_arguments(args)
-    with progress_bar(0, "probes") as bar:
-        file, notes = asyncio.run(calibrate_live(server, options, bar.update))
+    with progress_bar(0, "probes") as advance:
+        file, notes = asyncio.run(calibrate_live(server, options, lambda: advance(1)))
     if not (args.default_budget and args.default_seqs):
         notes.append(
             "vllm_defaults is what simulations call stock, and a server does not report it; "
@@ -95,10 +95,10 @@ def _fit(args: argparse.Namespace) -> CostFile:
     runs = [run for run in runs if args.seed in (None, run.seed)]
     if not runs:
         raise UserError(f"{args.recorded} has no run of seed {args.seed}")
-    with Simulator(args.vllm) as simulator, progress_bar(100, "%") as bar:
+    with Simulator(args.vllm) as simulator, progress_bar(100, "%") as advance:
         replayer = Replayer(simulator, runs, **engine_options(args))
         cost, errors = fit_recordings(
-            replayer, start, args.rounds, lambda share: bar.update(round(100 * share))
+            replayer, start, args.rounds, lambda share: advance(round(100 * share))
         )
     source = {
         "method": "recorded runs",

@@ -1,12 +1,16 @@
 """A progress bar on standard error, shown only in a terminal."""
 
-from typing import Never
-
-from patcher.extras import needs_analysis_extra
-
-with needs_analysis_extra("showing progress"):
-    from tqdm import tqdm
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
-def progress_bar(total: int, unit: str) -> "tqdm[Never]":
-    return tqdm(total=total, unit=f" {unit}", disable=None, leave=False)
+@contextmanager
+def progress_bar(total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """Yields what advances the bar. Without the `analysis` extra, the work goes on unseen."""
+    try:
+        from tqdm import tqdm
+    except ModuleNotFoundError:
+        yield lambda count: None
+        return
+    with tqdm(total=total, unit=f" {unit}", disable=None, leave=False) as bar:
+        yield bar.update

@@ -10,6 +10,7 @@ from functools import partial
 
 from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
 from patcher.cli.numbers import non_negative_int, share
+from patcher.cli.progress import progress_bar
 from patcher.cli.server_arguments import add_server_arguments, server_from_arguments
 from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
 from patcher.cli.trace_arguments import add_trace_arguments, trace_from_arguments
@@ -17,15 +18,11 @@ from patcher.client.outcome import gate_failure, replay_details
 from patcher.client.payloads import request_payload
 from patcher.client.replay import Replay, replay
 from patcher.client.server import Server
-from patcher.extras import needs_analysis_extra
 from patcher.report.replay_text import format_replay, replay_remarks
 from patcher.report.trace_text import trace_heading
 from patcher.results.reported import ReportedRun
 from patcher.results.summarise import summarise
 from patcher.workload import PromptBuilder, Trace
-
-with needs_analysis_extra("the progress bar"):
-    from tqdm import tqdm
 
 
 def main(argv: list[str]) -> int:
@@ -69,8 +66,8 @@ async def _run(args: argparse.Namespace, trace: Trace, server: Server) -> tuple[
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        with tqdm(total=len(trace.requests), unit="request", disable=None, leave=False) as bar:
-            return model, await replay(trace, server, payload_of, stop, lambda _: bar.update())
+        with progress_bar(len(trace.requests), "requests") as advance:
+            return model, await replay(trace, server, payload_of, stop, lambda _: advance(1))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -34,9 +34,9 @@ def main(argv: list[str]) -> int:
     jobs = [job_for(trace, machine, each, **engine_options(args)) for each in compared.values()]
     with (
         Simulator(args.vllm) as simulator,
-        progress_bar(len(jobs) * len(trace.requests), "requests") as bar,
+        progress_bar(len(jobs) * len(trace.requests), "requests") as advance,
     ):
-        runs = dict(zip(compared, simulator.run_all(jobs, bar.update), strict=True))
+        runs = dict(zip(compared, simulator.run_all(jobs, advance), strict=True))
     summaries = {
         name: summarise(run.results, "modelled", targets, args.short_tokens)
         for name, run in runs.items()

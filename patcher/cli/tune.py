@@ -49,10 +49,15 @@ def main(argv: list[str]) -> int:
     # `docker stop` acts as Ctrl-C, even in a background job, which starts with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    with Simulator(args.vllm) as simulator, progress_bar(0, "simulations") as bar:
+    with Simulator(args.vllm) as simulator, progress_bar(0, "simulations") as advance:
         runs = args.runs or RUNS_PER_CORE * max(2, simulator.workers)
         tuning = tune(
-            problem, current, simulator, runs, keep_requests=bool(args.html), progress=bar.update
+            problem,
+            current,
+            simulator,
+            runs,
+            keep_requests=bool(args.html),
+            progress=lambda: advance(1),
         )
 
     notice = modelled_notice(simulator.version, problem.machine.name)

@@ -37,11 +37,13 @@ def test_patch_and_serve_work_once_installed(project, tmp_path, source):
     shutil.rmtree(project)
     packages = json.loads(succeed(python, "-m", "pip", "list", "--format=json"))
     assert not {package["name"] for package in packages} & {"torch", "vllm"}
+    tool = programs / "vllm-prefill"
+    refusal = run(tool, "simulate", "mixed", cwd=tmp_path)
+    assert refusal.stderr.endswith('run: pip install ".[analysis]"\n')
 
     [site] = programs.parent.glob("lib/python*/site-packages")
     shutil.copytree(stock_tree("0.24.0"), site, dirs_exist_ok=True)
     write_program(programs / "vllm", RECORDER)
-    tool = programs / "vllm-prefill"
     succeed(tool, "patch", cwd=tmp_path)
     succeed(tool, "patch", "--check", cwd=tmp_path)
     started = json.loads(succeed(tool, "serve", cwd=tmp_path, PATH=programs, PROFILE="mixed"))
