@@ -8,7 +8,7 @@ from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.request import RequestStatus
 
 from patcher.engine.core import Engine, build_config
-from patcher.engine.shape import ModelShape
+from patcher.engine.shape import ModelShape, model_folder
 from patcher.sim.cost import REFERENCE
 
 DENSE = ModelShape(max_model_len=131_072, kv_tokens=200_000)
@@ -25,6 +25,11 @@ def slots(p, long=None, threshold=0):
 
 def adaptive(target_ms=50):
     return {"prefill_policy": "adaptive", "target_itl_ms": target_ms}
+
+
+def eagle():
+    draft = {"method": "eagle", "model": str(model_folder()), "num_speculative_tokens": 3}
+    return {"speculative_config": draft}
 
 
 def image(name, offset, length):

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from vllm._prefill import admission, cache, driver, slots, step
 
-from .harness import adaptive
-from .referee import AdaptiveReferee, SlotsReferee
+from .harness import adaptive, eagle
+from .referee import AdaptiveReferee, Referee, SlotsReferee
 from .scenarios import scenarios
 
 
@@ -50,6 +50,19 @@ def test_adaptive_keeps_the_rules_that_it_shares(for_all):
         referee.check_the_end()
 
     for_all(keeps_them)
+
+
+def test_with_a_drafter_every_request_finishes(for_all):
+    def finishes(scenario):
+        scenario = dataclasses.replace(scenario, stages=1)
+        for knobs in (scenario.slot_knobs(), adaptive(9)):
+            server = scenario.server(**knobs, **eagle())
+            # The referee's other sums leave out the drafter's look-ahead.
+            referee = Referee(scenario, server, only="a step was empty")
+            scenario.play(server, referee)
+            referee.check_the_end()
+
+    for_all(finishes, seeded_examples=30)
 
 
 def test_with_the_flags_unset_every_step_is_stocks(for_all, stock):
