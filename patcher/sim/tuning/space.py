@@ -82,7 +82,7 @@ def families(trace: Trace, machine: Machine, targets: Targets) -> list[Family]:
 
     # Few sequences trade TTFT for TPOT, an optimum that no climb from many would find.
     def starts(*shapes: dict[Knob, float]) -> list[dict[Knob, float]]:
-        return [shape | {SEQUENCES: count} for count in (most, 24, 6) for shape in shapes]
+        return [shape | {SEQUENCES: count} for count in (most, 32, 4) for shape in shapes]
 
     stock = Family(
         "stock",
