@@ -47,7 +47,8 @@ def plot(runner: Runner, traces: Path, path: Path) -> None:
 def _workloads(runner: Runner, traces: Path) -> dict[str, dict[str, Curve]]:
     return {
         "Mooncake": _curves(runner, mooncake(traces), (2.6, 3.2, 4, 5, 7, 10)),
-        "mixed": _curves(runner, load_trace("mixed"), (0.6, 0.7, 0.85, 1, 1.25, 2, 4)),
+        # Any faster is past the modelled GPU's capacity, where a share of good requests misleads.
+        "mixed": _curves(runner, load_trace("mixed"), (0.92, 1, 1.25, 2, 4)),
     }
 
 
