@@ -9,6 +9,8 @@ import py_compile
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -169,7 +171,16 @@ def test_stale_bytecode_is_removed_and_detected(tree):
     assert not cached.exists()
 
 
-def test_a_read_only_tree_can_be_checked_but_not_changed(patched):
+@pytest.fixture
+def public_folder():
+    """Other users cannot enter pytest's own folders."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
+
+
+def test_a_read_only_tree_can_be_checked_but_not_changed(public_folder):
+    patched = Tree.patched("0.24.0", public_folder)
     for path in (patched.package, *patched.package.rglob("*")):
         path.chmod(0o555 if path.is_dir() else 0o444)
     before = patched.snapshot()
@@ -178,8 +189,6 @@ def test_a_read_only_tree_can_be_checked_but_not_changed(patched):
         try:
             if os.geteuid() == 0:  # root ignores modes, and nobody cannot enter root's folders
                 patched.code("--check")
-                for folder in (patched.root, *patched.root.parents[:2]):
-                    folder.chmod(0o755)
                 files = payload.policy_files()
                 payload.policy_files = status.policy_files = lambda: files
                 os.setuid(65534)
