@@ -121,15 +121,19 @@ class SlotsReferee(Referee):
         self.threshold = scenario.threshold or int(0.04 * MODEL_LENGTH)
         self.long = {}
         self.turns_missed = Counter()
-        self.last_refusal = None
-        allocate = self.scheduler.kv_cache_manager.allocate_slots
+        self.last_surprise = None
+        manager = self.scheduler.kv_cache_manager
+        allocate = manager.allocate_slots
 
-        def note_refusal(*arguments, **keywords):
-            if (blocks := allocate(*arguments, **keywords)) is None:
-                self.last_refusal = self.scheduler.current_step
+        def note_surprises(request, tokens, *arguments, **keywords):
+            blocks = allocate(request, tokens, *arguments, **keywords)
+            # Older releases leave the junction here, and not on the request.
+            junction = getattr(manager.coordinator, "num_uncached_common_prefix_tokens", 0)
+            if blocks is None or (tokens == junction and not request.num_computed_tokens):
+                self.last_surprise = self.scheduler.current_step
             return blocks
 
-        self.scheduler.kv_cache_manager.allocate_slots = note_refusal
+        manager.allocate_slots = note_surprises
 
     def check_policy(self):
         for request in self.admitted:
@@ -167,7 +171,7 @@ class SlotsReferee(Referee):
 
     def vllm_left_the_plan(self):
         """It refuses a hit on state that it is moving, and cuts at a junction found on look-up."""
-        return self.last_refusal == self.scheduler.current_step or any(
+        return self.last_surprise == self.scheduler.current_step or any(
             request.num_computed_tokens == getattr(request, "shared_prefix_boundary", None)
             for request in self.admitted
         )
