@@ -7,6 +7,7 @@ from pathlib import Path
 from patcher.engine.wheels import cache_folder, cached
 
 VOCABULARY_SIZE = 32_000
+LONGEST_MODEL = 2**24
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def model_folder() -> Path:
         "intermediate_size": 64,
         "num_attention_heads": 4,
         "num_hidden_layers": 4,
-        "max_position_embeddings": 2**24,
+        "max_position_embeddings": LONGEST_MODEL,
         "vocab_size": VOCABULARY_SIZE,
         "torch_dtype": "float16",
     }

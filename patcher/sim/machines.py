@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from patcher.engine.shape import ModelShape
+from patcher.engine.shape import LONGEST_MODEL, ModelShape
 from patcher.errors import UserError
 from patcher.sim.cost import BUILT_IN, Machine
 from patcher.sim.cost_file import load_cost_file
 
 _MAX_KV_BLOCKS = 20_000_000  # vLLM makes a Python object for each.
-_MAX_MODEL_LEN = 2**24
 
 
 def find_machine(name_or_path: str) -> Machine:
@@ -52,8 +51,8 @@ def _check(shape: ModelShape) -> None:
             f"{shape.max_model_len:,}, so vLLM would not start; pass --max-model-len {room} "
             "or less, or a larger --kv-tokens"
         )
-    if shape.max_model_len > _MAX_MODEL_LEN:
-        raise UserError(f"the model length is over {_MAX_MODEL_LEN:,}; lower --max-model-len")
+    if shape.max_model_len > LONGEST_MODEL:
+        raise UserError(f"the model length is over {LONGEST_MODEL:,}; lower --max-model-len")
     if blocks > _MAX_KV_BLOCKS:
         raise UserError(
             f"{blocks:,} KV blocks are over the limit of {_MAX_KV_BLOCKS:,}; lower --kv-tokens"
