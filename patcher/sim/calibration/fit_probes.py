@@ -29,9 +29,10 @@ class ProbeFit:
 def fit_probes(samples: Sequence[Sample], shape: ModelShape, budget: int | None) -> ProbeFit:
     """Without a budget, tries each power of two."""
     samples = _medians(samples)
-    uncut = 2 * max(sample.prompt for sample in samples) + shape.block_size
+    longest = max(sample.prompt for sample in samples)
+    uncut = 2 * longest + shape.block_size
     smallest = max(SMALLEST_BUDGET, shape.block_size + 1 if shape.hybrid else 0)
-    powers = [2**n for n in range(32) if smallest <= 2**n < max(s.prompt for s in samples)]
+    powers = [2**n for n in range(32) if smallest <= 2**n < longest]
     if budget is None and any(sample.kind == "stall" for sample in samples):
         losses = {each: _fit(samples, shape, each)[0] for each in powers}
         best = min(losses, key=losses.__getitem__, default=None)
