@@ -71,7 +71,7 @@ class Lineup:
         if config.max_cold_wait_s and is_fresh and not request.num_computed_tokens:
             self._sessions = self._sessions or self._new_sessions()
             # Whether there is room is seen at the next step.
-            state_of(request).is_held = self._sessions.is_cold(request, now)
+            state_of(request).is_held = self._sessions.holds_back(request, now)
         if not state_of(request).is_held:
             self._start_waiting(request, now, Age.FRESH)
 
@@ -81,14 +81,14 @@ class Lineup:
             self._sessions.note_finished(request_ids, now)
 
     def release_held(self, queue: WaitingQueue, config: Config, now: float) -> None:
-        """In order of arrival. One whose wait is up goes before all that have waited less."""
-        for _, request in queue.lanes[HELD][: 4 * MOST_LOOKED_AT]:
-            assert self._sessions
-            state = state_of(request)
-            is_due = self._is_due(queue.lanes[HELD], config, now)
-            if not (is_due or self._sessions.has_room_for(request, bool(queue.lanes[MAIN]), now)):
+        for _ in range(4 * MOST_LOOKED_AT):
+            held = queue.lanes[HELD]
+            is_due = bool(held) and self._is_due(held, config, now)
+            if not (request := held[0][1] if is_due else self._first_that_fits(queue, now)):
                 break
+            assert self._sessions
             self._sessions.admit(request)
+            state = state_of(request)
             state.is_held = False
             # Starting afresh, it could be passed for so long that the stated wait ran out.
             longest_s = now - state.arrived + self._bound.patience_s(Age.OVERDUE, math.inf)
@@ -141,6 +141,15 @@ class Lineup:
             work += self.work_left(request)
         return waited_s + work * self._model.seconds_per_work > self._bound.worst_wait_s
 
+    def _first_that_fits(self, queue: WaitingQueue, now: float) -> Request | None:
+        """Room that was kept empty for a large prompt would serve nobody. Its wait still ends."""
+        assert self._sessions
+        if (spare := self._sessions.spare_room(bool(queue.lanes[MAIN]), now)) > 0:
+            for _, request in queue.lanes[HELD][:MOST_LOOKED_AT]:
+                if self._sessions.room_needed(request) <= spare:
+                    return request
+        return None
+
     def _is_due(self, held: Lane, config: Config, now: float) -> bool:
         """Whether the first must go now, for those that are due with it to start in time."""
         # A step's length early, as the next look may be that much later.
@@ -166,6 +175,9 @@ class Lineup:
         pool, release = self._scheduler.kv_cache_manager.block_pool, self._release
         per_token = release.blocks_per_token or 1 / self._scheduler.block_size
         tier = HostTier.of(self._scheduler)
-        # The host tier holds a copy of what the device does, so the two do not add up.
-        capacity = max(int(pool.num_gpu_blocks / per_token), tier.capacity_tokens if tier else 0)
-        return Sessions(capacity, release.hash_size, int(release.state_blocks(2) / per_token))
+        return Sessions(
+            int(pool.num_gpu_blocks / per_token),
+            tier.capacity_tokens if tier else 0,
+            release.hash_size,
+            int(release.state_blocks(2) / per_token),
+        )

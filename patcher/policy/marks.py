@@ -12,3 +12,6 @@ class Marks:
 
     def of(self, request: Request) -> list[bytes]:
         return request.block_hashes[self.stride - 1 :: self.stride]
+
+    def at(self, request: Request, index: int) -> bytes:
+        return request.block_hashes[(index + 1) * self.stride - 1]

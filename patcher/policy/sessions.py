@@ -4,6 +4,7 @@ A finished request's blocks count as spoken for until its next turn arrives, or 
 that pays, going by the pauses seen. Turns are recognised by their block hashes alone.
 """
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,15 +17,17 @@ from .state import attempt_of
 _MOST_REMEMBERED = 4096
 # What is learned of pauses, and of whether requests come back, is from about this many.
 _RECENT = 256
-_LONGEST_PAUSE_S = 60.0
-# Keeping a session's room for one usual pause costs this share of what its return saves.
+_LONGEST_PAUSE_S = 120.0
+# Keeping a session's room on the device for one usual pause costs this share of what its return
+# saves. Room is cheaper by as much as the host tier adds to it.
 _PRICE_OF_ROOM = 0.3
 # The longest pause seen is not the longest that will be.
 _BEYOND_THE_LAST = 1.25
 # A turn is warm if this much of the one before it is still cached.
 _WARM = 0.9
-# Cold prompts leave this share of the room for the sessions to grow into.
-_FOR_GROWTH = 0.05
+# Cold prompts leave a lone session this share of its size to grow into. Many sessions grow and
+# end by turns, so together they are left less, by the root of their number.
+_FOR_GROWTH = 0.6
 # Each time that a recurrent state is lost while spoken for, they get this much less of the room.
 _AFTER_A_LOSS, _LEAST_SHARE = 0.97, 0.5
 
@@ -41,25 +44,29 @@ class _Turn:
 
 
 class Sessions:
-    def __init__(self, capacity_tokens: int, hash_size: int, state_tokens: int) -> None:
+    def __init__(
+        self, device_tokens: int, host_tokens: int, hash_size: int, state_tokens: int
+    ) -> None:
         """`state_tokens` is the room that a request's recurrent states take."""
-        self._capacity = capacity_tokens
+        # The host tier holds a copy of what the device does, so the two do not add up.
+        self._capacity = max(device_tokens, host_tokens)
+        self._price = _PRICE_OF_ROOM * device_tokens / self._capacity
         # Holding a prompt this small back would protect next to nothing.
-        self._small = min(SMALL_WORK, capacity_tokens // 20)
+        self._small = min(SMALL_WORK, self._capacity // 20)
         self._marks = Marks(hash_size)
         self._state_tokens = state_tokens
         self._unfinished: dict[str, _Turn] = {}
         self._by_mark: OrderedDict[bytes, _Turn] = OrderedDict()
         self._spoken_for: OrderedDict[_Turn, None] = OrderedDict()
-        # The room of all turns, and of those that are spoken for.
-        self._taken = self._paused = 0
+        # The room of all turns, and how many have some.
+        self._taken = self._with_room = 0
         self._pauses: deque[float] = deque(maxlen=_RECENT)
         self._hold_s = 0.0
         self._share = 1.0
         self._finished = self._returned = 0.0
 
-    def is_cold(self, request: Request, now: float) -> bool:
-        """Notes an arrival. A cold one takes no room until `admit`, and any other at once."""
+    def holds_back(self, request: Request, now: float) -> bool:
+        """Notes an arrival. One that is held takes no room until `admit`, and any other at once."""
         cached = attempt_of(request).hit.cached
         previous = self._take_previous_turn(request, now)
         self._give_up_waiting(now)
@@ -69,35 +76,46 @@ class Sessions:
         is_cold = cached < _WARM * expected and request.num_tokens - cached > self._small
         if self._state_tokens and previous and now - previous.finished_at <= self._hold_s:
             self._learn_share(is_cold)
-        if is_cold:
-            return True
-        # Sessions grow. One must then leave, or each would evict the next one due. Paused ones
-        # count half: the cache evicts them first, and they may not return.
-        own = self._own_tokens(self._unfinished[request.request_id], request)
-        if previous and own > self._small and self._taken - self._paused / 2 + own > self._capacity:
+        if self._are_returning and (is_cold or (previous and self._must_leave(request))):
             return True
         self.admit(request)
         return False
 
-    def has_room_for(self, request: Request, is_busy: bool, now: float) -> bool:
-        """`is_busy` means that other prompts are waiting."""
+    def spare_room(self, is_busy: bool, now: float) -> float:
+        """The tokens that cold prompts may take. `is_busy` means that other prompts are waiting."""
         self._give_up_waiting(now)
-        if 2 * self._returned <= self._finished or not self._taken:
-            return True  # most requests do not come back, so there is nothing to protect
+        if not (self._are_returning and self._taken):
+            return math.inf
         if is_busy and 2 * self._taken > self._capacity:
-            return False  # one more session would add no turns, and might evict one that returns
-        needed = self._own_tokens(self._unfinished[request.request_id], request)
-        return self._taken + needed <= (1 - _FOR_GROWTH) * self._share * self._capacity
+            return -math.inf  # one more session would add no turns, and might evict one
+        growth = _FOR_GROWTH * self._taken / math.sqrt(self._with_room)
+        return self._share * self._capacity - self._taken - growth
+
+    def room_needed(self, request: Request) -> int:
+        return self._own_tokens(self._unfinished[request.request_id], request)
 
     def admit(self, request: Request) -> None:
-        turn = self._unfinished[request.request_id]
-        self._resize(turn, self._own_tokens(turn, request))
+        self._resize(self._unfinished[request.request_id], self.room_needed(request))
 
     def note_finished(self, request_ids: Iterable[str], now: float) -> None:
         for request_id in request_ids:
             if (turn := self._unfinished.pop(request_id, None)) and (request := turn.request):
                 turn.request = None
                 self._remember(turn, request, now)
+
+    @property
+    def _are_returning(self) -> bool:
+        """Unless most requests come back, there is nothing to protect."""
+        return 2 * self._returned > self._finished
+
+    def _must_leave(self, request: Request) -> bool:
+        """Sessions grow. One must then leave, or each would evict the next one due.
+
+        It is one of the larger, so that few have to.
+        """
+        own = self.room_needed(request)
+        is_large = own > self._small and own * self._with_room >= self._taken
+        return is_large and self._taken + own > self._capacity
 
     def _learn_share(self, was_lost: bool) -> None:
         """A state ages in the cache while its request decodes, so counting room cannot keep it."""
@@ -124,8 +142,7 @@ class Sessions:
         self._resize(turn, self._own_tokens(turn, request))
         turn.finished_at = now
         self._spoken_for[turn] = None
-        self._paused += turn.tokens
-        mark = self._marks.of(request)[marks - 1]
+        mark = self._marks.at(request, marks - 1)
         if same := self._by_mark.pop(mark, None):
             self._release(same)
         self._by_mark[mark] = turn
@@ -143,7 +160,8 @@ class Sessions:
         if (pause_s := now - turn.finished_at) <= _LONGEST_PAUSE_S:
             self._returned += 1
             self._pauses.append(pause_s)
-            self._hold_s = _worth_waiting_s(self._pauses, min(1, self._returned / self._finished))
+            share_returning = min(1, self._returned / self._finished)
+            self._hold_s = _worth_waiting_s(self._pauses, share_returning, self._price)
         return turn
 
     def _own_tokens(self, turn: _Turn, request: Request) -> int:
@@ -154,18 +172,18 @@ class Sessions:
 
     def _resize(self, turn: _Turn, tokens: int) -> None:
         self._taken += tokens - turn.tokens
+        self._with_room += bool(tokens) - bool(turn.tokens)
         turn.tokens = tokens
 
     def _release(self, turn: _Turn) -> None:
         self._spoken_for.pop(turn, None)
-        self._paused -= turn.tokens
         self._resize(turn, 0)
 
 
-def _worth_waiting_s(pauses: Iterable[float], share_returning: float) -> float:
+def _worth_waiting_s(pauses: Iterable[float], share_returning: float, price: float) -> float:
     """The hold that catches the most returns, less the price of the room that it keeps empty."""
     ordered = sorted(pauses)
-    price = _PRICE_OF_ROOM / max(ordered[len(ordered) // 2], 1e-3)
+    price /= max(ordered[len(ordered) // 2], 1e-3)
     away = len(ordered) / share_returning
     best = best_s = gain = last_s = 0.0
     for pause_s in ordered:

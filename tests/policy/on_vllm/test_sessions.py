@@ -16,21 +16,25 @@ from .harness import DENSE, UNHURRIED, Server, adaptive
 SMALL = replace(DENSE, max_model_len=30_000, kv_tokens=50_000)
 
 
-def turn(server, session, number):
-    length = 20_000 + 300 * number
+def turn(server, session, number, first_length=20_000):
+    length = first_length + 300 * number
     return server.submit(f"{session}-{number}", length, output=3, prefix=[session] * length)
 
 
-def with_two_sessions(wait_s=30, **arguments):
-    """They fill the cache, and have come back after pauses of 2 s."""
+def with_two_sessions(wait_s=30, lengths=(20_000, 20_000), pauses=(2, 2, 2), **arguments):
+    """At the usual lengths they fill the cache. Their last pause is just over."""
     server = Server(SMALL, 16384, **adaptive(), max_cold_wait_s=wait_s, **arguments)
-    for number in range(3):
-        for session in (1, 2):
-            turn(server, session, number)
+    for number, pause_s in enumerate(pauses):
+        for session, length in enumerate(lengths, 1):
+            turn(server, session, number, length)
         server.run()
         server.step()
-        server.now += 2
+        server.now += pause_s
     return server
+
+
+def sessions_of(server):
+    return server.scheduler.prefill_policy.planner._lineup._sessions
 
 
 def test_a_cold_prompt_waits_while_sessions_come_back_and_a_small_one_does_not(mode):
@@ -65,11 +69,33 @@ def test_one_that_is_let_go_near_the_end_of_its_wait_cannot_be_passed(wait_s, fi
 
 @pytest.mark.parametrize(("others", "is_held"), [(0, False), (1, True)])
 def test_the_last_of_the_room_is_kept_while_other_prompts_wait(others, is_held):
-    server = with_two_sessions()
+    server = with_two_sessions(lengths=(15_000, 15_000))
     server.submit("cold", 3000)
     for number in range(others):
         server.submit(f"small {number}", 1000)
     assert ("cold" not in server.step()) == is_held
+
+
+def test_the_room_that_sessions_grow_into_is_kept_and_a_prompt_that_fits_passes():
+    server = with_two_sessions(lengths=(15_000, 15_000))
+    server.submit("would leave none", 12_000)
+    server.submit("fits", 3000)
+    assert list(server.step()) == ["fits"]
+    assert server.reasons() == {"would leave none": "cold_wait"}
+
+
+@pytest.mark.parametrize(("session", "length", "is_held"), [(1, 23_000, False), (2, 29_900, True)])
+def test_when_sessions_outgrow_the_room_the_larger_one_leaves(session, length, is_held):
+    server = with_two_sessions(lengths=(20_000, 27_000))
+    turn(server, session, 0, length)
+    server.step()
+    assert ("cold_wait" in server.reasons().values()) == is_held
+
+
+@pytest.mark.parametrize(("tier", "outlasts"), [({}, False), ({"kv_offloading_size": 64}, True)])
+def test_room_in_the_host_tier_is_kept_for_longer_pauses(tier, outlasts):
+    server = with_two_sessions(pauses=(2, 2, 2, 30, 2), **tier)
+    assert (sessions_of(server)._hold_s > 30) == outlasts
 
 
 def test_nobody_is_held_past_the_wait(mode):
@@ -109,7 +135,7 @@ def test_what_is_remembered_of_sessions_is_bounded(monkeypatch):
         server.submit(str(number), 600, output=2)
         server.run()
     server.step()
-    known = server.scheduler.prefill_policy.planner._lineup._sessions
+    known = sessions_of(server)
     assert (len(known._by_mark), len(known._unfinished)) == (8, 0)
     assert len(known._spoken_for) <= 8
 
