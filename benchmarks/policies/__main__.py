@@ -7,7 +7,7 @@ from benchmarks.simulator_speed import MOONCAKE, TRACES
 from patcher.errors import UserError
 from patcher.sim.simulator import Simulator
 
-from .agents import other_traffic, sessions
+from .agents import held_out, other_traffic, sessions
 from .classes import flex, overload
 from .rates import plot, rates
 from .runner import Runner
@@ -19,6 +19,7 @@ SECTIONS = {
     "further": further_cases,
     "rates": rates,
     "sessions": sessions,
+    "held-out-sessions": held_out,
     "no-sessions": other_traffic,
     "flex": flex,
     "overload": overload,

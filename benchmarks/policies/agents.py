@@ -7,13 +7,16 @@ from pathlib import Path
 from patcher.report.text import format_table
 from patcher.results import Summary, Targets
 from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
-from patcher.workload import load_trace
+from patcher.workload import Trace, load_trace
+from patcher.workload.builtin import generate
 
 from .runner import Case, Runner
 from .sections import GOOD, METRICS, WORST_TTFT, azure, headline_cases, number
 from .settings import DEFAULTS, Setting, Space, policy
 
 SECONDS, LONGEST_PAUSE_S = 1800, 60
+RECORDED = "claude_code"
+OUTGROWN = ("32 synthetic agents", "16 recorded sessions", "48 recorded sessions, host tier")
 TARGETS = Targets(ttft_ms=2000, tpot_ms=50)
 TIER_GIB = round(1_600_000 * REFERENCE.kv_bytes_per_token / 2**30, 1)
 # The recordings share prefixes in blocks of 64 tokens. Smaller ones only take longer to run.
@@ -37,8 +40,7 @@ def _per_second(summary: Summary) -> float:
     return summary["all"]["requests_per_s"] or 0.0
 
 
-def session_cases(traces: Path) -> list[Case]:
-    synthetic, recorded = load_trace("agents"), load_trace(str(traces / "claude_code"))
+def session_cases(synthetic: Trace, recorded: Trace) -> list[Case]:
     few, many = (synthetic.paced(count, None, SECONDS) for count in (8, 32))
     some, more = (recorded.paced(count, LONGEST_PAUSE_S, SECONDS) for count in (16, 48))
     tier: dict[str, object] = {"kv_offloading_size": TIER_GIB}
@@ -53,6 +55,23 @@ def session_cases(traces: Path) -> list[Case]:
 
 
 def sessions(runner: Runner, traces: Path) -> Iterator[str]:
+    yield _table(runner, session_cases(generate("agents"), load_trace(str(traces / RECORDED))))
+
+
+def held_out(runner: Runner, traces: Path) -> Iterator[str]:
+    """The cases that outgrow the cache, on a draw and in an order that nothing was developed on."""
+    cases = session_cases(generate("agents", 1), _last_first(load_trace(str(traces / RECORDED))))
+    yield _table(runner, [case for case in cases if case.name in OUTGROWN])
+
+
+def _last_first(trace: Trace) -> Trace:
+    """A closed loop starts sessions in the order of their first requests."""
+    order = list(dict.fromkeys(request.session for request in trace.requests))
+    requests = sorted(trace.requests, key=lambda request: -order.index(request.session))
+    return replace(trace, requests=requests)
+
+
+def _table(runner: Runner, cases: list[Case]) -> str:
     def row(case: Case) -> list[str]:
         runs = runner.search(case, FOR_SESSIONS, _per_second)
         winner = max(runs, key=lambda setting: _per_second(runs[setting]))
@@ -65,7 +84,7 @@ def sessions(runner: Runner, traces: Path) -> Iterator[str]:
         return [case.name, *cells, f"{winner.name} (of {len(runs)})"]
 
     header = ["Turns/s, good, worst TTFT", "stock defaults", "best stock", "adaptive", "agents"]
-    yield format_table([*header, "Best stock's setting"], runner.each(row, session_cases(traces)))
+    return format_table([*header, "Best stock's setting"], runner.each(row, cases))
 
 
 def other_traffic(runner: Runner, traces: Path) -> Iterator[str]:
