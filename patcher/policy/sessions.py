@@ -18,6 +18,8 @@ _MOST_REMEMBERED = 4096
 # What is learned of pauses, and of whether requests come back, is from about this many.
 _RECENT = 256
 _LONGEST_PAUSE_S = 120.0
+# Choosing the hold reads every pause, so it waits until this share of them is new.
+_NEW_ENOUGH = 1 / 16
 # Keeping a session's room on the device for one usual pause costs this share of what its return
 # saves. Room is cheaper by as much as the host tier adds to it.
 _PRICE_OF_ROOM = 0.3
@@ -61,6 +63,7 @@ class Sessions:
         # The room of all turns, and how many have some.
         self._taken = self._with_room = 0
         self._pauses: deque[float] = deque(maxlen=_RECENT)
+        self._new_pauses = 0
         self._hold_s = 0.0
         self._share = 1.0
         self._finished = self._returned = 0.0
@@ -158,11 +161,17 @@ class Sessions:
         turn = self._by_mark.pop(mark)
         self._release(turn)
         if (pause_s := now - turn.finished_at) <= _LONGEST_PAUSE_S:
-            self._returned += 1
-            self._pauses.append(pause_s)
+            self._learn_hold(pause_s)
+        return turn
+
+    def _learn_hold(self, pause_s: float) -> None:
+        self._returned += 1
+        self._pauses.append(pause_s)
+        self._new_pauses += 1
+        if self._new_pauses >= _NEW_ENOUGH * len(self._pauses):
+            self._new_pauses = 0
             share_returning = min(1, self._returned / self._finished)
             self._hold_s = _worth_waiting_s(self._pauses, share_returning, self._price)
-        return turn
 
     def _own_tokens(self, turn: _Turn, request: Request) -> int:
         shared = turn.shared_tokens

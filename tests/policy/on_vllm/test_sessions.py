@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from statistics import median
+from unittest.mock import Mock
 
 import pytest
 from vllm._prefill import sessions
@@ -96,6 +97,20 @@ def test_when_sessions_outgrow_the_room_the_larger_one_leaves(session, length, i
 def test_room_in_the_host_tier_is_kept_for_longer_pauses(tier, outlasts):
     server = with_two_sessions(pauses=(2, 2, 2, 30, 2), **tier)
     assert (sessions_of(server)._hold_s > 30) == outlasts
+
+
+def test_the_hold_follows_the_pauses_without_being_chosen_anew_at_each_return(monkeypatch):
+    choose = Mock(wraps=sessions._worth_waiting_s)
+    monkeypatch.setattr(sessions, "_worth_waiting_s", choose)
+    pauses = [2] * 128 + [8] * 128
+    server = with_two_sessions(lengths=(3000,), pauses=pauses[:1])
+    for pause_s in pauses:
+        turn(server, 1, 0, 3000)
+        server.run()
+        server.step()
+        server.now += pause_s
+    assert 8 < sessions_of(server)._hold_s < 11
+    assert choose.call_count < len(pauses) / 4
 
 
 def test_nobody_is_held_past_the_wait(mode):
