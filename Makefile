@@ -60,6 +60,7 @@ bench: $(ready) ## Compare the policies with the best stock settings, in modelle
 bench-speed: $(ready) ## Time the patcher, the scheduler and the simulator
 	$(bin)/python -m benchmarks.patching
 	$(bin)/python -m benchmarks.scheduler_cpu $(VLLM)
+	$(bin)/python -m benchmarks.sessions_cpu
 	$(bin)/python -m benchmarks.recorder_cpu $(VLLM)
 	$(bin)/python -m benchmarks.simulator_speed $(ARGS)
 

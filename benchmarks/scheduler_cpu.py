@@ -58,6 +58,26 @@ class Timing(NamedTuple):
     tokens: float
 
 
+class Stopwatch:
+    """Adds up the CPU seconds in each of a scheduler's entry points."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.spent = dict.fromkeys(("schedule", "update_from_output", "add_request"), 0.0)
+        for name in self.spent:
+            self._time(scheduler, name)
+
+    def _time(self, scheduler: Any, name: str) -> None:
+        method = getattr(scheduler, name)
+
+        def timed(*arguments: Any) -> Any:
+            start = time.thread_time()
+            result = method(*arguments)
+            self.spent[name] += time.thread_time() - start
+            return result
+
+        setattr(scheduler, name, timed)
+
+
 class Load:
     """A scheduler, and the requests to fill its queue with."""
 
@@ -71,9 +91,7 @@ class Load:
         self._queue, self._prefixes = queue, PrefixTree()
         self._shared = self._prefixes.extend(ROOT, queue.shared)
         self._sent: list[Request] = []
-        self._spent = dict.fromkeys(("schedule", "update_from_output", "add_request"), 0.0)
-        for name in self._spent:
-            self._time(name)
+        self._spent = Stopwatch(self.engine.scheduler).spent
 
     def step(self, waiting: int) -> Timing:
         """Fills the queue to `waiting`, and runs one step."""
@@ -102,17 +120,6 @@ class Load:
         # Real hashing would take minutes to fill the queue, and is not what is timed.
         hasher = block_hasher(self._prefixes, request, number, ModelShape.block_size)
         self.engine.add(request.id, [0] * length, OUTPUT_TOKENS, block_hasher=hasher)
-
-    def _time(self, name: str) -> None:
-        method = getattr(self.engine.scheduler, name)
-
-        def timed(*arguments: Any) -> Any:
-            start = time.thread_time()
-            result = method(*arguments)
-            self._spent[name] += time.thread_time() - start
-            return result
-
-        setattr(self.engine.scheduler, name, timed)
 
 
 def _mean(timings: Iterable[Timing]) -> Timing:

@@ -32,8 +32,9 @@ FOR_SESSIONS = Space(
 )
 
 
-def _holding(wait_s: int) -> Setting:
-    return policy("agents", max_cold_wait_s=wait_s)
+def holding_for(case: Case) -> Setting:
+    has_tier = "kv_offloading_size" in case.arguments
+    return policy("agents", max_cold_wait_s=600 if has_tier else 360)
 
 
 def _per_second(summary: Summary) -> float:
@@ -75,7 +76,7 @@ def _table(runner: Runner, cases: list[Case]) -> str:
     def row(case: Case) -> list[str]:
         runs = runner.search(case, FOR_SESSIONS, _per_second)
         winner = max(runs, key=lambda setting: _per_second(runs[setting]))
-        ours = runner.run(case, [policy("adaptive"), _holding(600 if case.arguments else 360)])
+        ours = runner.run(case, [policy("adaptive"), holding_for(case)])
         cells = (
             f"{number(_per_second(run))}, {METRICS[GOOD](run):.0f}%, "
             f"{number(METRICS[WORST_TTFT](run))} s"
@@ -91,7 +92,7 @@ def other_traffic(runner: Runner, traces: Path) -> Iterator[str]:
     """Holding cold prompts back should cost nothing where requests do not come back."""
     rows = []
     for case in (*headline_cases(traces), azure(traces)):
-        plain, holding = runner.run(case, [policy("adaptive"), _holding(360)]).values()
+        plain, holding = runner.run(case, [policy("adaptive"), holding_for(case)]).values()
         readers = (_per_second, METRICS[GOOD])
         rows.append([case.name, *(f"{number(r(holding))} / {number(r(plain))}" for r in readers)])
     yield format_table(["agents / adaptive", "Requests/s", GOOD], rows)

@@ -30,8 +30,8 @@ class Simulation:
             self._servers = [
                 Server(job, tally, self._finish, shortcuts) for _ in range(job.replicas)
             ]
-        self._engines = [engine for server in self._servers for engine in server.engines]
-        self._run.budget = self._engines[0].scheduler.scheduler_config.max_num_batched_tokens
+        self.engines = [engine for server in self._servers for engine in server.engines]
+        self._run.budget = self.engines[0].scheduler.scheduler_config.max_num_batched_tokens
         self._sender = Sender(job.trace)
         self._route = ROUTINGS[job.routing](job.trace.prefixes)
         self._missed = 0
@@ -44,7 +44,7 @@ class Simulation:
         self._progress = progress or self._progress
         with _policy_warnings(self._run.warnings):
             self._play()
-        for engine in self._engines:
+        for engine in self.engines:
             if engine.policy:
                 self._run.policy_metrics.update(engine.policy.take_metrics())
         return self._run

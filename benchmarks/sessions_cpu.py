@@ -1,0 +1,69 @@
+"""The scheduler's CPU time on the closed loops of agents, beside stock's in the same run."""
+
+import argparse
+import gc
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.policies.agents import RECORDED, holding_for, session_cases
+from benchmarks.policies.runner import Case
+from benchmarks.policies.settings import DEFAULTS, Setting
+from benchmarks.scheduler_cpu import Stopwatch
+from benchmarks.simulator_speed import TRACES
+from patcher.engine.activate import activate
+from patcher.engine.stock import stock_arguments
+from patcher.engine.trees import patched_tree
+from patcher.engine.wheels import stock_tree
+from patcher.report.text import format_table
+from patcher.sim.job import Job
+from patcher.workload import load_trace
+from patcher.workload.builtin import generate
+
+VERSION = "0.35.0"
+
+
+class Cost(NamedTuple):
+    schedule_s: float  # For each step.
+    whole_s: float  # With the adding of requests and `update_from_output`.
+    turn_s: float  # All of that, for each turn that finished.
+
+
+def cost(case: Case, setting: Setting, seconds: float) -> Cost:
+    from patcher.sim.run import Simulation
+
+    arguments: dict[str, Any] = dict(setting.arguments, async_scheduling=True) | case.arguments
+    if not setting.patched:
+        arguments |= stock_arguments(VERSION, True)
+    job = Job(replace(case.trace, time_limit_s=seconds), case.machine, arguments, setting.patched)
+    gc.collect()
+    simulation = Simulation(job, shortcuts=False)
+    [engine] = simulation.engines
+    spent = Stopwatch(engine.scheduler).spent
+    run = simulation.run()
+    whole_s, turns = sum(spent.values()), sum(result.cut_off_s is None for result in run.results)
+    return Cost(spent["schedule"] / run.steps, whole_s / run.steps, whole_s / turns)
+
+
+def row(case: Case, seconds: float) -> list[str]:
+    stock, ours = (cost(case, setting, seconds) for setting in (DEFAULTS, holding_for(case)))
+    micros = (f"{side.schedule_s * 1e6:.0f}" for side in (stock, ours))
+    ratios = (f"{mine / other:.2f}" for mine, other in zip(ours, stock, strict=True))
+    return [case.name, *micros, *ratios]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--traces", type=Path, default=TRACES, help=f"the folder with {RECORDED}")
+    parser.add_argument("--seconds", type=float, default=600, help="of modelled time, for each run")
+    args = parser.parse_args()
+    cases = session_cases(generate("agents"), load_trace(str(args.traces / RECORDED)))
+    activate(patched_tree(stock_tree(VERSION)))
+    gc.disable()
+    header = ["Workload", "Stock, us", "agents, us", "Ratio", "With adds and updates", "For a turn"]
+    print(f"vLLM {VERSION}, CPU per step in schedule()", end="\n\n")
+    print(format_table(header, [row(case, args.seconds) for case in cases]))
+
+
+if __name__ == "__main__":
+    main()
