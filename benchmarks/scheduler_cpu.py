@@ -33,7 +33,7 @@ class Queue(NamedTuple):
 
 
 # With equal prompts, a policy and stock admit as many in a step, so the difference is the
-# policy's own cost.
+# policy's own cost. With sessions, a policy's tokens go to more requests, which vLLM pays for.
 QUEUES = {
     "all long": Queue(6000),
     "all long, shared prefix": Queue(8000, 2000),
@@ -56,6 +56,7 @@ class Timing(NamedTuple):
     schedule_s: float
     whole_s: float  # With the adding of requests and `update_from_output`.
     tokens: float
+    requests: float
 
 
 class Stopwatch:
@@ -108,7 +109,7 @@ class Load:
                 length = last.prompt_tokens + TOKENS_PER_TURN
                 if output.finished and length < queue.length + queue.turns * TOKENS_PER_TURN:
                     self._send(last.prefix_node, length)
-        return Timing(spent["schedule"], sum(spent.values()), batch.total)
+        return Timing(spent["schedule"], sum(spent.values()), batch.total, len(batch.tokens))
 
     def run(self, steps: int, waiting: int) -> list[Timing]:
         return [self.step(waiting) for _ in range(steps)]
@@ -170,7 +171,7 @@ def steady_table(version: str, policies: dict[str, dict[str, Any]]) -> str:
         if queue.turns == 1 or "target_itl_ms" in knobs
     ]
     header = ["Policy", "Queue", "Waiting", "Tokens a step", "Stock, us", "Policy, us"]
-    header += ["Ratio", "With adds and updates", "Ratio of tokens"]
+    header += ["Ratio", "With adds and updates", "Ratio of tokens", "Of requests"]
     return format_table(header, rows, left=2)
 
 
