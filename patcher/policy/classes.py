@@ -50,7 +50,9 @@ class Classes:
         running = self._scheduler.running
         flex = [r for r in running if is_flex(r) and not r.is_prefill_chunk]
         others = [r for r in running if not is_flex(r)] if flex else []
-        can_start = queue.lanes[MAIN] and not (last and last.blocked)
+        # A drain admits nobody until flex work has ended, so that must not wait for the queue.
+        is_open = self._release.takes_new_requests()
+        can_start = is_open and queue.lanes[MAIN] and not (last and last.blocked)
         if can_start or any(r.is_prefill_chunk for r in others):
             return set(flex)
         if not others:
@@ -73,7 +75,8 @@ class Classes:
         """Those whose sequence or KV room the last step's blocked request outranks."""
         running = self._scheduler.running
         free_blocks = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-        if last and last.blocked and (first := last.blocked[0]) in queue:
+        is_open = self._release.takes_new_requests()
+        if is_open and last and last.blocked and (first := last.blocked[0]) in queue:
             lower = [r for r in running if rank(r, config) > rank(first, config)]
             lower.sort(key=lambda r: (rank(r, config), state_of(r).arrived), reverse=True)
             if last.closed is Reason.SEQUENCES:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import msgspec
 import pytest
 from vllm._prefill.api_verdict import retry_after_s
+from vllm.v1.core.sched.interface import PauseState
 
 from .harness import DENSE, UNHURRIED, Server, adaptive
 from .test_adaptive import ROOMY, chatting, prefill
@@ -59,6 +60,20 @@ def test_a_prompt_that_cannot_meet_its_target_steps_aside():
     server.submit("savable", 30_000)
     assert list(server.step()) == ["chat", "savable"]
     until(server, lambda: "hopeless" in server.finished)
+
+
+@pytest.mark.parametrize(("sequences", "steps_before"), [(4, 0), (1, 1)], ids=["pause", "preempt"])
+def test_in_a_drain_flex_work_yields_to_nobody_who_waits(sequences, steps_before, mode):
+    server = Server(ROOMY, 16384, sequences, **adaptive(), **mode)
+    flex = server.submit("flex", 100, output=30, **FLEX)
+    until(server, lambda: server.generated["flex"])
+    server.submit("kept out", 1000)
+    for _ in range(steps_before):
+        server.step()
+    server.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    for _ in range(40):
+        server.step()
+    assert (server.finished, flex.num_preemptions) == (["flex"], 0)
 
 
 def test_flex_work_waits_for_other_prompts_and_its_decodes_pause_for_them(mode):
