@@ -105,7 +105,7 @@ class Admission:
         self, limits: Sequence[float], before: Key | None
     ) -> tuple[Request, float] | None:
         if self._elsewhere is None:
-            self._elsewhere = dict.fromkeys(self._waiting.ready_elsewhere())
+            self._elsewhere = dict.fromkeys(self._ready_elsewhere())
         for request in self._elsewhere:
             if tokens_left(request) <= (limit := limits[self._waiting.position(request).lane]):
                 return request, limit
@@ -128,6 +128,17 @@ class Admission:
                 queue.put(head[1])
             self._moves_left -= 1
         return None
+
+    def _ready_elsewhere(self) -> list[Request]:
+        """vLLM stops at the first that it refuses. With nothing running to free blocks, those
+        that hold some take turns, as only another's end can make room for a refused one."""
+        batch, ready = self._batch, list(self._waiting.ready_elsewhere())
+        if len(ready) < 2 or batch.running or batch.decodes.requests:
+            return ready
+        refusals = {r: attempt_of(r).retry.extra_blocks for r in ready if holds_blocks(r)}
+        fewest = min(refusals.values(), default=0)
+        batch.passed_over |= {r: Reason.KV_ROOM for r, count in refusals.items() if count > fewest}
+        return [request for request in ready if refusals.get(request, fewest) == fewest]
 
     def _note_finished(self) -> None:
         """Prompts that finish in this step leave their prefix for those admitted after them."""

@@ -90,6 +90,8 @@ class WaitingQueue:
         for request in requests:
             if request in self._where:
                 self.remove_request(request)
+        # An emptied hold would keep its request alive until the next plan.
+        self.holds = {name: hold for name, hold in self.holds.items() if hold.lane}
 
     def __bool__(self) -> bool:
         return bool(self._where if self._offer is None else self._offer)

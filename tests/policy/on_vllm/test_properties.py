@@ -38,6 +38,19 @@ def test_the_rules_hold(holds, draw, usually, seeds):
     search(holds, draw, seeds(usually))
 
 
+@pytest.mark.parametrize(
+    ("holds", "draw", "seed"),
+    [
+        # Three loads from the host tier fill the cache, and the first cannot start.
+        (properties.shared_rules, scenarios.with_a_host_tier, 7_000_179),
+        # A preempted request ends while it waits in a hold.
+        (properties.adaptive_rules, scenarios.with_classes, 7_000_323),
+    ],
+)
+def test_rare_scenarios_end_and_leave_nothing_behind(holds, draw, seed):
+    search(holds, draw, [seed], only="leak", shrink=False)
+
+
 def test_with_the_flags_unset_every_step_is_stocks(seeds, stock):
     def steps(scenario, **arguments):
         server = scenario.server(long_prefill_token_threshold=scenario.threshold, **arguments)
