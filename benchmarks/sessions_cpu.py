@@ -4,7 +4,7 @@ import argparse
 import gc
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from benchmarks.policies.agents import RECORDED, holding_for, session_cases
 from benchmarks.policies.runner import Case
@@ -16,9 +16,6 @@ from patcher.engine.stock import stock_arguments
 from patcher.engine.trees import patched_tree
 from patcher.engine.wheels import stock_tree
 from patcher.report.text import format_table
-from patcher.sim.job import Job
-from patcher.workload import load_trace
-from patcher.workload.builtin import generate
 
 VERSION = "0.35.0"
 
@@ -32,10 +29,9 @@ class Cost(NamedTuple):
 def cost(case: Case, setting: Setting, seconds: float) -> Cost:
     from patcher.sim.run import Simulation
 
-    arguments: dict[str, Any] = dict(setting.arguments, async_scheduling=True) | case.arguments
+    job = replace(case.job(setting), trace=replace(case.trace, time_limit_s=seconds))
     if not setting.patched:
-        arguments |= stock_arguments(VERSION, True)
-    job = Job(replace(case.trace, time_limit_s=seconds), case.machine, arguments, setting.patched)
+        job = replace(job, arguments={**job.arguments, **stock_arguments(VERSION, True)})
     gc.collect()
     simulation = Simulation(job, shortcuts=False)
     [engine] = simulation.engines
@@ -57,7 +53,7 @@ def main() -> None:
     parser.add_argument("--traces", type=Path, default=TRACES, help=f"the folder with {RECORDED}")
     parser.add_argument("--seconds", type=float, default=600, help="of modelled time, for each run")
     args = parser.parse_args()
-    cases = session_cases(generate("agents"), load_trace(str(args.traces / RECORDED)))
+    cases = session_cases(args.traces)
     activate(patched_tree(stock_tree(VERSION)))
     gc.disable()
     header = ["Workload", "Stock, us", "agents, us", "Ratio", "With adds and updates", "For a turn"]

@@ -41,7 +41,10 @@ def _per_second(summary: Summary) -> float:
     return summary["all"]["requests_per_s"] or 0.0
 
 
-def session_cases(synthetic: Trace, recorded: Trace) -> list[Case]:
+def session_cases(traces: Path, is_held_out: bool = False) -> list[Case]:
+    synthetic, recorded = generate("agents"), load_trace(str(traces / RECORDED))
+    if is_held_out:
+        synthetic, recorded = generate("agents", 1), _last_first(recorded)
     few, many = (synthetic.paced(count, None, SECONDS) for count in (8, 32))
     some, more = (recorded.paced(count, LONGEST_PAUSE_S, SECONDS) for count in (16, 48))
     tier: dict[str, object] = {"kv_offloading_size": TIER_GIB}
@@ -56,12 +59,12 @@ def session_cases(synthetic: Trace, recorded: Trace) -> list[Case]:
 
 
 def sessions(runner: Runner, traces: Path) -> Iterator[str]:
-    yield _table(runner, session_cases(generate("agents"), load_trace(str(traces / RECORDED))))
+    yield _table(runner, session_cases(traces))
 
 
 def held_out(runner: Runner, traces: Path) -> Iterator[str]:
     """The cases that outgrow the cache, on a draw and in an order that nothing was developed on."""
-    cases = session_cases(generate("agents", 1), _last_first(load_trace(str(traces / RECORDED))))
+    cases = session_cases(traces, is_held_out=True)
     yield _table(runner, [case for case in cases if case.name in OUTGROWN])
 
 

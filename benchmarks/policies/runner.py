@@ -34,6 +34,10 @@ class Case:
     machine: Machine = REFERENCE
     arguments: dict[str, object] = field(default_factory=dict)  # For every setting.
 
+    def job(self, setting: Setting) -> Job:
+        arguments = dict(setting.arguments, async_scheduling=True) | self.arguments
+        return Job(self.trace, self.machine, arguments, setting.patched)
+
 
 class Runner:
     def __init__(self, simulator: Simulator, searches: bool = True) -> None:
@@ -42,15 +46,7 @@ class Runner:
         self._workers = simulator.workers
 
     def run(self, case: Case, settings: Iterable[Setting]) -> Runs:
-        jobs = {
-            setting: Job(
-                case.trace,
-                case.machine,
-                dict(setting.arguments, async_scheduling=True) | case.arguments,
-                setting.patched,
-            )
-            for setting in settings
-        }
+        jobs = {setting: case.job(setting) for setting in settings}
         summaries = self._remembered.read(
             jobs.values(),
             lambda run: summarise(run.results, "modelled", case.targets),
