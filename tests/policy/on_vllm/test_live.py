@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from vllm._prefill.live_file import PARSERS
+from vllm._prefill.live_file import PARSERS, LiveFile
 
 from patcher.engine.core import build_config
 from patcher.knobs.table import KNOBS
@@ -14,10 +14,12 @@ from .test_classes import typical_step_ms
 
 
 @pytest.fixture
-def live(tmp_path):
+def live(tmp_path, monkeypatch):
     path = tmp_path / "live.yaml"
 
-    def start(text="format: 1\n", **arguments):
+    def start(text="format: 1\n", is_watched=False, **arguments):
+        if not is_watched:  # `change` polls, and the thread's read between two would undo them
+            monkeypatch.setattr(LiveFile, "watch", lambda _: None)
         path.write_text(text)
         server = Server(ROOMY, 4096, prefill_live_profile=str(path), **arguments)
 
@@ -127,7 +129,7 @@ def test_a_file_saved_on_windows_reads_alike(live, encoding):
 
 
 def test_a_swapped_link_is_noticed_without_being_asked(live, tmp_path):
-    server = live()
+    server = live(is_watched=True)
     (tmp_path / "new.yaml").write_text("target_itl_ms: 30\n")
     (tmp_path / "link").symlink_to(tmp_path / "new.yaml")
     (tmp_path / "link").replace(server.path)
