@@ -92,7 +92,7 @@ class Adaptive(Planner):
     def plan(self, batch: PrefillBatch, admission: Admission, now: float) -> None:
         queue, last = admission.queue, self._last_step
         was_blocked = bool(last and not _was_cut(last) and any(map(is_overdue, last.blocked)))
-        self._lineup.age(queue, batch.running, was_blocked, now)
+        self._lineup.age(queue, batch.running, was_blocked, self.config, now)
         if self.config.target_ttft_ms or self._has_classes:
             self._lineup.mark_late(queue, batch.chunks, self.config, now)
         batch.lane_reasons |= {HELD: Reason.COLD_WAIT, FLEX: Reason.FLEX}
@@ -153,14 +153,17 @@ class Adaptive(Planner):
         self, batch: PrefillBatch, admission: Admission, pending: dict[Chunk, Key]
     ) -> Chunk | None:
         """The best of the running prefills and the waiting requests."""
-        rival = min(pending.values(), default=None)
         for_flex = ANY_LENGTH if admission.queue.lanes[FLEX] and has_room_for_flex(batch) else 0
-        if admitted := admission.admit_next((0, for_flex, ANY_LENGTH), before=rival):
-            return admitted
-        if not pending:
-            return None
-        # Afresh, as a request may just have begun to wait for one's prefix.
-        best = min(pending, key=self._key) if len(pending) > 1 else next(iter(pending))
+        while True:
+            rival, waiters = min(pending.values(), default=None), admission.new_prefix_waiters
+            if admitted := admission.admit_next((0, for_flex, ANY_LENGTH), before=rival):
+                return admitted
+            if not pending:
+                return None
+            if admission.new_prefix_waiters == waiters:
+                break
+            pending.update({chunk: self._key(chunk) for chunk in pending})
+        best = min(pending, key=pending.__getitem__)
         del pending[best]
         return best
 

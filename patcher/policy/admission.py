@@ -25,6 +25,7 @@ class Admission:
 
     def __init__(self, batch: PrefillBatch, parts: Parts) -> None:
         self.queue = parts.waiting.queue
+        self.new_prefix_waiters = 0
         self._batch = batch
         self._waiting = parts.waiting
         self._cache = parts.cache
@@ -55,6 +56,7 @@ class Admission:
             if hold := self._own_hold(request) or self._prefix_hold(request):
                 self._pass_over(request, hold)
                 if before is not None and hold.reason is Reason.SHARED_PREFIX:
+                    self.new_prefix_waiters += 1
                     return None  # what it waits for is more urgent now, so `before` is out of date
                 continue
             attempt = attempt_of(request)
@@ -207,4 +209,4 @@ def _until_computed(provider: Request, shared: int, cache: PrefixCache) -> Hold:
         chunks = _not_yet_readable(batch, cache)
         return any(chunk.request is provider and chunk.start < shared for chunk in chunks)
 
-    return Hold((provider, shared), Reason.SHARED_PREFIX, applies)
+    return Hold((provider, shared), Reason.SHARED_PREFIX, applies, (provider, shared))

@@ -62,8 +62,7 @@ class Alignment:
         if running:
             left += len(request.spec_token_ids) + request.num_output_placeholders
         if left <= 1:
-            # vLLM may pad an admission this small to a whole speculative window.
-            window = 1 if running else 1 + self._scheduler.num_spec_tokens
+            window = 1 if running else self._window(start)
             whole = ((start, start + window),) if window > 1 else ()
             return Chunk(request, attempt, running, start, window, window, spans=whole)
         usable = left
@@ -74,6 +73,12 @@ class Alignment:
                 usable = min(usable, attempt.hit.checkpoint - start)
         spans = self._spans(request) if self._whole_images or self._lookahead > 1 else ()
         return Chunk(request, attempt, running, start, left, usable, self._block, spans)
+
+    def _window(self, start: int) -> int:
+        """After a hit or beside decodes, vLLM may pad one token to a whole speculative window."""
+        drafts, running = self._scheduler.num_spec_tokens, self._scheduler.running
+        may_pad = drafts and (start or not all(request.is_prefill_chunk for request in running))
+        return 1 + drafts if may_pad else 1
 
     def _spans(self, request: Request) -> tuple[tuple[int, int], ...]:
         """The stretches of a prompt that must go through in one step, in order."""

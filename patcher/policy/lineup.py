@@ -12,7 +12,7 @@ from .ordering import Ageing, held_back, is_overdue, least_work
 from .queue import Lane, Position, WaitingQueue
 from .sessions import Sessions
 from .state import Age, Key, attempt_of, state_of
-from .step_time import StepTimeModel
+from .step_time import StepTimeModel, work_of
 from .targets import is_flex, rank, ttft_target_s
 
 HELD, FLEX, MAIN = range(3)
@@ -31,30 +31,31 @@ class Lineup:
         self._model = model
         self._bound = bound
         self._ageing = Ageing(bound)
+        # Keys compare only if one depth made them all, so this lags the model's in a deep queue.
+        self._depth_in_keys = model.doubling_depth
         self._sessions: Sessions | None = None
         # The unfinished requests that the bound is about: neither flex work, nor held back.
         self._promised: set[str] = set()
 
     def work_left(self, request: Request) -> float:
-        start = request.num_computed_tokens or attempt_of(request).hit.cached
-        return self._model.work(start, max(1, request.num_tokens - start))
+        return self._model.work(*_stretch_left(request))
 
     def position(self, request: Request, config: Config) -> Position:
         state = state_of(request)
         if state.is_held:
             return Position(held_back(request), HELD)
-        work = self.work_left(request)
-        key = self.key(request, work, config)
+        start, tokens = _stretch_left(request)
+        key = self._key(request, start, tokens, config)
         if not state.asked.flex:
-            return Position(key, MAIN, work)
+            return Position(key, MAIN, self._model.work(start, tokens))
         # Once its KV is being loaded it must be admitted, or it would hold those blocks for ever.
         return Position(key, MAIN if request.num_computed_tokens else FLEX)
 
-    def key(self, request: Request, work: float, config: Config) -> Key:
-        return least_work(request, rank(request, config), ttft_target_s(request, config), work)
+    def key(self, request: Request, config: Config) -> Key:
+        return self._key(request, *_stretch_left(request), config)
 
     def key_of_running(self, chunk: Chunk, config: Config) -> Key:
-        key = self.key(chunk.request, self._model.work(chunk.start, chunk.left), config)
+        key = self._key(chunk.request, chunk.start, chunk.left, config)
         hit = chunk.attempt.hit
         return min(key, hit.awaited_by) if chunk.start < hit.awaited_until else key
 
@@ -73,7 +74,7 @@ class Lineup:
             # Whether there is room is seen at the next step.
             state_of(request).is_held = self._sessions.holds_back(request, now)
         if not state_of(request).is_held:
-            self._start_waiting(request, now, Age.FRESH)
+            self._start_waiting(request, now, Age.FRESH, config)
 
     def note_finished(self, request_ids: Collection[str], now: float) -> None:
         self._promised.difference_update(request_ids)
@@ -93,13 +94,21 @@ class Lineup:
             # Starting afresh, it could be passed for so long that the stated wait ran out.
             longest_s = now - state.arrived + self._bound.patience_s(Age.OVERDUE, math.inf)
             is_urgent = config.max_cold_wait_s and (is_due or longest_s > config.max_cold_wait_s)
-            self._start_waiting(request, now, Age.OVERDUE if is_urgent else Age.FRESH)
+            self._start_waiting(request, now, Age.OVERDUE if is_urgent else Age.FRESH, config)
             queue.put(request)
 
-    def age(self, queue: WaitingQueue, running: list[Chunk], was_blocked: bool, now: float) -> None:
+    def age(
+        self,
+        queue: WaitingQueue,
+        running: list[Chunk],
+        was_blocked: bool,
+        config: Config,
+        now: float,
+    ) -> None:
         self._bound.advance(now, self._model.seconds_per_work)
+        self._follow_the_model(queue)
         self._ageing.advance(now, stopped=was_blocked)
-        for request in self._ageing.promote():
+        for request in self._ageing.promote(config.max_cold_wait_s or math.inf):
             queue.reorder(request)
         chunks = [chunk for chunk in running if not is_flex(chunk.request)]
         backlog = queue.work + sum([self._model.work(c.start, c.left) for c in chunks])
@@ -141,6 +150,16 @@ class Lineup:
             work += self.work_left(request)
         return waited_s + work * self._model.seconds_per_work > self._bound.worst_wait_s
 
+    def _key(self, request: Request, start: int, tokens: int, config: Config) -> Key:
+        work = work_of(start, tokens, self._depth_in_keys)
+        return least_work(request, rank(request, config), ttft_target_s(request, config), work)
+
+    def _follow_the_model(self, queue: WaitingQueue) -> None:
+        if self._depth_in_keys != self._model.doubling_depth and len(queue) <= 4 * MOST_LOOKED_AT:
+            self._depth_in_keys = self._model.doubling_depth
+            for _, request in list(queue.lanes[MAIN]):
+                queue.put(request)
+
     def _first_that_fits(self, queue: WaitingQueue, now: float) -> Request | None:
         """Room that was kept empty for a large prompt would serve nobody. Its wait still ends."""
         assert self._sessions
@@ -162,7 +181,7 @@ class Lineup:
             start_s += self.work_left(request) * self._model.seconds_per_work
         return False
 
-    def _start_waiting(self, request: Request, now: float, age: Age) -> None:
+    def _start_waiting(self, request: Request, now: float, age: Age, config: Config) -> None:
         self._bound.advance(now, self._model.seconds_per_work)
         cached = max(attempt_of(request).hit.cached, self._bound.stock.shared_tokens(request))
         tokens = max(1, request.num_tokens - cached)
@@ -170,6 +189,8 @@ class Lineup:
         self._promised.add(request.request_id)
         self._bound.note_arrival(tokens, work, len(self._promised))
         self._ageing.watch(request, now, age)
+        if config.max_cold_wait_s:
+            self._ageing.limit_wait(request)
 
     def _new_sessions(self) -> Sessions:
         pool, release = self._scheduler.kv_cache_manager.block_pool, self._release
@@ -181,3 +202,8 @@ class Lineup:
             release.hash_size,
             int(release.state_blocks(2) / per_token),
         )
+
+
+def _stretch_left(request: Request) -> tuple[int, int]:
+    start = request.num_computed_tokens or attempt_of(request).hit.cached
+    return start, max(1, request.num_tokens - start)

@@ -1,5 +1,7 @@
 """The orders in which prompts are served, and the ageing that bounds a wait."""
 
+import heapq
+import itertools
 import math
 import weakref
 from collections import deque
@@ -49,6 +51,10 @@ def is_overdue(request: Request) -> bool:
     return state_of(request).wait.age is Age.OVERDUE
 
 
+def _is_a_prompt(request: Request) -> bool:
+    return request.is_prefill_chunk or request.status.name in _WAITING
+
+
 class Ageing:
     """Its clock stops while an overdue prompt is blocked: the queue then waits as stock's does."""
 
@@ -60,6 +66,9 @@ class Ageing:
             Age.AGED: deque(),
             Age.OVERDUE: deque(),
         }
+        # A heap by real arrival, which for a held prompt is long before its ageing starts.
+        self._limited: list[tuple[float, int, weakref.ref[Request]]] = []
+        self._ties = itertools.count()
 
     def watch(self, request: Request, now: float, age: Age) -> None:
         """Starts a request's wait."""
@@ -72,14 +81,28 @@ class Ageing:
                 (now - self._stopped_s, self._bound.stock.largest_backlog, weakref.ref(request))
             )
 
+    def limit_wait(self, request: Request) -> None:
+        """Held prompts fall due one after another, and would pass it and stop its clock."""
+        entry = (state_of(request).arrived, next(self._ties), weakref.ref(request))
+        heapq.heappush(self._limited, entry)
+
     def advance(self, now: float, stopped: bool) -> None:
         if stopped:
             self._stopped_s += now - self._now
         self._now = now
 
-    def promote(self) -> Iterator[Request]:
+    def promote(self, limit_s: float) -> Iterator[Request]:
         """Ages the prompts that have waited long enough, and yields them."""
         now, promoted = self._now - self._stopped_s, 0
+        while self._limited and promoted < _MOST_PROMOTIONS:
+            arrived, _, reference = self._limited[0]
+            if (request := reference()) and _is_a_prompt(request) and not is_overdue(request):
+                if self._now - arrived < limit_s:
+                    break
+                state_of(request).wait.age = Age.OVERDUE
+                promoted += 1
+                yield request
+            heapq.heappop(self._limited)
         for age, line in reversed(self._next.items()):
             while line and promoted < _MOST_PROMOTIONS:
                 arrived, backlog, reference = line[0]
@@ -97,7 +120,7 @@ class Ageing:
         line = self._next[Age.OVERDUE]
         while line:
             request = line.popleft()[2]()
-            if request and (request.is_prefill_chunk or request.status.name in _WAITING):
+            if request and _is_a_prompt(request):
                 state_of(request).wait.age = Age.OVERDUE
                 yield request
                 return

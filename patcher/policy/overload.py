@@ -88,9 +88,8 @@ class Overload:
         pace, step_s = self._pacing.pace(decodes, step_s)
 
         def prompt(request: Request) -> _Prompt:
-            work = lineup.work_left(request)
             slack_s = state_of(request).arrived + ttft_target_s(request, config) - now
-            return _Prompt(lineup.key(request, work, config), work * pace, slack_s)
+            return _Prompt(lineup.key(request, config), lineup.work_left(request) * pace, slack_s)
 
         holds = (entry for hold in queue.holds.values() for entry in hold.lane[:MOST_LOOKED_AT])
         waiting = [r for _, r in (*queue.lanes[MAIN][:_MOST_WAITING], *holds) if not is_flex(r)]

@@ -1,13 +1,14 @@
 """Cache hits and shared prefixes. No question here counts in vLLM's hit metrics."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .chunk import Chunk
 from .closed_loop import STOCK_BUDGET
 from .compat import Release, Request, Scheduler, longest_readable_hit
 from .host_tier import HostTier
+from .queue import Hold
 from .state import Key, attempt_of
 
 
@@ -34,12 +35,13 @@ class PrefixCache:
             for group in release.attention_groups
             if groups[group].block_size == self._hash_size
         ][:1]
+        self._cuts_at_junctions = self._attention and scheduler.need_mamba_block_aligned_split
         self._state_groups = release.groups_of_every_state if self._attention else []
         # Hashes of the blocks that this step's finishing prompts will cache.
         self._expected: set[bytes] = set()
 
     def look_up(self, request: Request) -> bool:
-        """Updates the request's expected hit. True if that changed it."""
+        """Updates the request's expected hit. True if that changed what it has left."""
         hit = attempt_of(request).hit
         if request.num_computed_tokens:
             found = request.num_computed_tokens
@@ -49,8 +51,9 @@ class PrefixCache:
         else:
             found = self._find_hit(request)[1] if self._readable(request) else 0
         # While the cache stands still, keep what vLLM's own look-up last found.
-        if found == hit.looked_up:
+        if found == hit.looked_up and hit.of_tokens == request.num_tokens:
             return False
+        hit.of_tokens = request.num_tokens
         hit.looked_up = hit.cached = found
         if self.tier and not request.num_computed_tokens:
             hit.cached = max(found, self.tier.hit(request, self._readable(request)))
@@ -91,8 +94,8 @@ class PrefixCache:
             chunk.usable = min(chunk.usable, position - chunk.start)
 
     def keep_junction(self, chunk: Chunk) -> None:
-        """Keeps the state where a prompt leaves a cached one, as a large first chunk would."""
-        if self._state_groups and not chunk.request.num_computed_tokens:
+        """Ends a chunk where a prompt leaves a cached one, as vLLM does to keep that state."""
+        if self._cuts_at_junctions and not chunk.request.num_computed_tokens:
             junction = self._count_blocks(chunk.request, self._is_cached, 0) * self._hash_size
             if junction > chunk.start:
                 self.keep_checkpoint(chunk, junction)
@@ -122,6 +125,13 @@ class PrefixCache:
         hit = chunk.attempt.hit
         hit.awaited_by = min(key, hit.awaited_by) if chunk.start < hit.awaited_until else key
         hit.awaited_until = max(position, hit.awaited_until)
+
+    def recount_waiters(self, chunk: Chunk, holds: Iterable[Hold]) -> None:
+        """A prompt is urgent only for those that still wait for it."""
+        chunk.attempt.hit.awaited_until = 0
+        for hold in holds:
+            if hold.lane and (awaited := hold.prefix) and awaited[0] is chunk.request:
+                self.wait_for(chunk, awaited[1], hold.lane[0][0])
 
     def blocks_needed(self, request: Request) -> int:
         """Free blocks that the whole prompt takes. A hit saves only blocks already in use."""

@@ -31,6 +31,8 @@ class Hold:
     name: Hashable
     reason: Reason
     applies: Callable[[PrefillBatch], bool]
+    # The prompt whose prefix they wait for, if any, and where that prefix ends.
+    prefix: tuple[Request, int] | None = None
     lane: Lane = field(default_factory=list)
     # What they waited for has come, and they go back to their lanes as their turn nears.
     is_over: bool = False

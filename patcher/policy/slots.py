@@ -26,8 +26,10 @@ class Slots(Planner):
         self._turns = itertools.count(1)
 
     def position(self, request: Request) -> Position:
-        lane = _LONG if self._is_long(request) else _SHORT
-        return Position(first_come(request, self.config.by_priority), lane)
+        config = self.config
+        has_short_slots = config.max_long_partial_prefills < config.max_num_partial_prefills
+        lane = _SHORT if has_short_slots and not self._is_long(request) else _LONG
+        return Position(first_come(request, config.by_priority), lane)
 
     def may_stay_partial(self, request: Request, others: Sequence[Request]) -> bool:
         return self._obstacle(self._is_long(request), others) is None

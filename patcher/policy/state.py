@@ -16,8 +16,10 @@ class Hit:
 
     # Tokens expected from the cache or the host tier, until vLLM's own look-up corrects it.
     cached: int = 0
-    # What the last look-up found on the device.
+    # What the last look-up found on the device, and the request's length then. That grows when
+    # a preempted request's last output lands.
     looked_up: int = -1
+    of_tokens: int = 0
     # Where a chunk must end for a waiting request to be able to read this prefix.
     checkpoint: int = 0
     # The best key among those waiting for this prompt's prefix, and where that prefix ends.

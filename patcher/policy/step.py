@@ -54,6 +54,9 @@ class Step:
             batch.closed = Reason.DECLINED
         parts.waiting.absorb_skipped()
         self._queue.release_holds(batch)
+        for chunk in running:
+            if chunk.start < chunk.attempt.hit.awaited_until:
+                parts.cache.recount_waiters(chunk, self._queue.holds.values())
         parts.waiting.look_up_next()
         self._plan(batch)
 
@@ -82,7 +85,9 @@ class Step:
         if chunk is None or not chunk.num_new_tokens or request.num_tokens - computed <= 1:
             return num_new_tokens
         _mark_checkpoint(chunk)
-        return min(num_new_tokens, chunk.num_new_tokens)
+        # The tail of a prompt whose hit has gone would be rounded down to no block at all.
+        least = chunk.block if computed < chunk.start else 1
+        return min(num_new_tokens, max(least, chunk.num_new_tokens))
 
     def admits(self, request: Request, computed: int, num_new_tokens: int) -> bool:
         chunk = self._chunks.get(request)
@@ -155,9 +160,11 @@ class Step:
         return sampling is not None and sampling.prompt_logprobs is not None
 
     def _fell_short(self) -> bool:
+        """A speculative window that was set aside and not needed is too little to plan for."""
         scheduled = self._scheduled
         return any(self._queue.lanes) and any(
-            scheduled.get(chunk.request.request_id, 0) < chunk.num_new_tokens
+            scheduled.get(chunk.request.request_id, 0)
+            < min(chunk.num_new_tokens, chunk.request.num_tokens - chunk.start)
             for chunk in self._batch.chunks
         )
 
@@ -169,9 +176,13 @@ class Step:
             parts.scheduler, parts.release, budget, running, previous.decodes, frozen=True
         )
         batch.taken = [(start, tokens) for _, start, tokens in self._taken()]
+        batch.finished = [c for c in previous.finished if self._has_ended(c.request)]
         batch.closed, batch.blocked = previous.closed, previous.blocked
         batch.target_s, batch.growth = previous.target_s, previous.growth
         parts.cache.forget_expected()
+        for chunk in previous.chunks:
+            if not chunk.num_new_tokens and chunk.request in self._queue:
+                self._queue.put(chunk.request)  # it is first in line for what is left
         self._plan(batch)
 
     def _keeps_limits(self, chunk: Chunk, end: int) -> bool:
@@ -192,6 +203,9 @@ class Step:
 
     def _end(self, request: Request) -> int:
         return request.num_computed_tokens + self._scheduled.get(request.request_id, 0)
+
+    def _has_ended(self, request: Request) -> bool:
+        return request.request_id in self._scheduled and self._end(request) >= request.num_tokens
 
     def _holders(self) -> list[Request]:
         running = [chunk.request for chunk in self._batch.running]

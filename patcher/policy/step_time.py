@@ -73,6 +73,11 @@ class Work(NamedTuple):
         return [*self.terms(), *[tokens - knee if tokens > knee else 0 for knee in _KNEES]]
 
 
+def work_of(start: int, tokens: int, doubling_depth: float) -> float:
+    """The cost of a stretch of prompt, in tokens at a prompt's start."""
+    return tokens * (1 + (start + tokens / 2) / doubling_depth)
+
+
 class StepTimeModel:
     def __init__(self, typical_seconds: float) -> None:
         self.largest_prefill = 0
@@ -87,12 +92,11 @@ class StepTimeModel:
         self._ratios: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._correction = 1.0
         # How deep in a prompt attention doubles what a token costs.
-        self._doubling_depth = _USUAL_DOUBLING_DEPTH
+        self.doubling_depth = _USUAL_DOUBLING_DEPTH
         self._adopt(np.zeros(len(_FILLS_A_STEP)))
 
     def work(self, start: int, tokens: int) -> float:
-        """The cost of a stretch of prompt, in tokens at a prompt's start."""
-        return tokens * (1 + (start + tokens / 2) / self._doubling_depth)
+        return work_of(start, tokens, self.doubling_depth)
 
     @property
     def seconds_per_work(self) -> float:
@@ -179,7 +183,7 @@ class StepTimeModel:
         self._ratios.extend(took / sum(map(self._fitted, steps)) for steps, took in self._recent)
         if (per_pair := self._prices[3]) and self._samples >= _REFIT_EVERY:
             low, high = _DOUBLING_DEPTHS
-            self._doubling_depth = min(max(self._lines[-1][1] / per_pair, low), high)
+            self.doubling_depth = min(max(self._lines[-1][1] / per_pair, low), high)
 
     def _adopt(self, coefficients: Vector) -> None:
         self._coefficients = coefficients
