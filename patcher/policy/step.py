@@ -143,7 +143,8 @@ class Step:
         batch.budget += reserve
         for chunk in unpausable:
             batch.resize(chunk, chunk.num_new_tokens or min(batch.budget, chunk.next_size()))
-        if batch.budget == self._start.token_budget and batch.chunks and not self._chunks:
+        is_empty = batch.budget == self._start.token_budget and not self._chunks
+        if is_empty and batch.chunks and batch.shortage is not Reason.FLEX:
             # No chunk that the policy would choose fits even an empty step: let vLLM cut.
             batch.resize(batch.chunks[0], min(batch.budget, batch.chunks[0].left))
         for chunk in batch.chunks:

@@ -76,6 +76,17 @@ def test_in_a_drain_flex_work_yields_to_nobody_who_waits(sequences, steps_before
     assert (server.finished, flex.num_preemptions) == (["flex"], 0)
 
 
+def test_flex_work_is_urgent_only_while_another_waits_for_its_prefix():
+    server = Server(DENSE, 4096, **UNHURRIED)
+    server.submit("flex", 40_000, prefix=[1] * 40_000, **FLEX)
+    server.step()
+    server.submit("waiter", 30_100, prefix=[1] * 30_000)
+    server.submit("other", 60_000)
+    assert list(server.step()) == ["flex"]
+    server.abort("waiter")
+    assert list(server.step()) == ["other"]
+
+
 def test_flex_work_waits_for_other_prompts_and_its_decodes_pause_for_them(mode):
     server = Server(ROOMY, 16384, **adaptive(), **mode)
     server.submit("decoding", 100, output=100, **FLEX)

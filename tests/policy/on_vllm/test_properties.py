@@ -6,7 +6,7 @@ import pytest
 
 from . import properties, scenarios
 from .playback import Playback
-from .search import search
+from .search import Tally, search
 
 
 @pytest.fixture
@@ -49,6 +49,27 @@ def test_the_rules_hold(holds, draw, usually, seeds):
 )
 def test_rare_scenarios_end_and_leave_nothing_behind(holds, draw, seed):
     search(holds, draw, [seed], only="leak", shrink=False)
+
+
+SLOTS, ADAPTIVE = properties.slots_rules, properties.adaptive_rules
+RARE = {
+    "output lands after a preemption": (SLOTS, scenarios.crowded, 886_288_553),
+    "every slot may be long": (SLOTS, scenarios.with_a_drafter, 778_622_228),
+    "one token is not padded": (SLOTS, scenarios.with_a_drafter, 9_000_619),
+    "a window goes unused": (ADAPTIVE, scenarios.with_a_drafter, 9_001_305),
+    "vLLM cuts at a junction": (ADAPTIVE, scenarios.with_a_drafter, 682_190_618),
+    "the learned depth changes": (ADAPTIVE, scenarios.crowded, 7_000_078),
+    "the first in line waits for a prefix": (ADAPTIVE, scenarios.crowded, 9_000_448),
+    "a prefix's only waiter is aborted": (ADAPTIVE, scenarios.with_classes, 7_000_007),
+    "flex work in a pipeline": (ADAPTIVE, scenarios.with_classes, 9_000_546),
+    "the tier lacks a state": (properties.shared_rules, scenarios.with_a_host_tier, 7_000_084),
+    "held prompts keep falling due": (properties.holding_rules, scenarios.with_holding, 9_000_288),
+}
+
+
+@pytest.mark.parametrize(("holds", "draw", "seed"), RARE.values(), ids=RARE)
+def test_the_rules_hold_in_rare_scenarios(holds, draw, seed):
+    holds(draw(random.Random(seed)), Tally())
 
 
 def test_with_the_flags_unset_every_step_is_stocks(seeds, stock):

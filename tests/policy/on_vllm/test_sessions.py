@@ -129,6 +129,17 @@ def test_nobody_is_held_past_the_wait(mode):
     assert server.now >= arrived + 8.9
 
 
+def test_a_prompt_that_was_never_held_is_not_passed_after_the_wait_either():
+    server = Server(DENSE, 1024, **UNHURRIED, max_cold_wait_s=1)
+    server.submit("long", 100_000)
+    server.step()
+    server.submit("early", 100)
+    assert "early" in server.step()
+    server.now += 1
+    server.submit("late", 100)
+    assert server.step() == {"long": 1024}
+
+
 def test_nobody_is_held_where_requests_do_not_come_back():
     server = Server(SMALL, 16384, **adaptive(), max_cold_wait_s=30)
     for number in range(6):
