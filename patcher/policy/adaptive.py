@@ -22,6 +22,7 @@ from .planner import Planner
 from .queue import Position, WaitingQueue
 from .reasons import Growth, Reason
 from .sizing import encoder_tokens, least_size, size_chunk
+from .standstill import Standstill
 from .state import Asked, Key, state_of
 from .stats import StepRecord
 from .step_time import StepTimeModel, Work
@@ -50,6 +51,7 @@ class Adaptive(Planner):
         self._pacing = Pacing(self._model, self._bound, logger)
         self._overload = Overload(scheduler, release, self._model, self._lineup, self._pacing)
         self._classes = Classes(scheduler, release, self._model, self._stages)
+        self._standstill = Standstill(scheduler, release)
         # Until a request differs from the usual, no step has to look at each one.
         self._has_classes = False
         self._decodes_alone: Work | None = None
@@ -96,25 +98,9 @@ class Adaptive(Planner):
         if self.config.target_ttft_ms or self._has_classes:
             self._lineup.mark_late(queue, batch.chunks, self.config, now)
         batch.lane_reasons |= {HELD: Reason.COLD_WAIT, FLEX: Reason.FLEX}
-        work = Work.of(batch.decodes, batch.taken)
-        pending = {c: self._key(c) for c in batch.chunks if not batch.is_backing_off(c)}
-        while batch.budget and (chunk := self._next(batch, admission, pending)):
-            size = self._size(chunk, batch, queue, work)
-            if not size and not work.prefill_tokens and chunk.next_size() > batch.budget:
-                # Only the decodes draining can make room, so admit no more of them.
-                batch.closed = Reason.ALIGNMENT
-                continue
-            batch.resize(chunk, size)
-            if size:
-                work = work.with_chunk(chunk.start, size, encoder_tokens(chunk, size))
-            if size < chunk.usable and not (is_flex(chunk.request) and queue.lanes[MAIN]):
-                most = chunk.round_down(size + batch.budget)
-                if most > size and (size or most >= least_size(chunk)):
-                    batch.shortage = Reason.FLEX if is_flex(chunk.request) else Reason.TARGET
-                break
-        if not work.prefill_tokens:
-            for chunk in sorted(filter(batch.is_backing_off, batch.chunks), key=self._key)[:1]:
-                batch.resize(chunk, self._size(chunk, batch, queue, work))
+        if not self._standstill.lasts(batch, queue):
+            self._fill(batch, admission)
+            self._standstill.note(batch, queue)
 
     def on_scheduled(self, output: Any, step: StepRecord | None, now: float) -> None:
         if finished := output.finished_req_ids:
@@ -145,6 +131,27 @@ class Adaptive(Planner):
         work = self._backlog(queue.work, partial) if partial or queue else 0.0
         pace = self._pacing.last_pace or self._model.seconds_per_work
         return {"backlog_seconds": work * pace, "held_requests": len(queue.lanes[HELD])}
+
+    def _fill(self, batch: PrefillBatch, admission: Admission) -> None:
+        queue, work = admission.queue, Work.of(batch.decodes, batch.taken)
+        pending = {c: self._key(c) for c in batch.chunks if not batch.is_backing_off(c)}
+        while batch.budget and (chunk := self._next(batch, admission, pending)):
+            size = self._size(chunk, batch, queue, work)
+            if not size and not work.prefill_tokens and chunk.next_size() > batch.budget:
+                # Only the decodes draining can make room, so admit no more of them.
+                batch.closed = Reason.ALIGNMENT
+                continue
+            batch.resize(chunk, size)
+            if size:
+                work = work.with_chunk(chunk.start, size, encoder_tokens(chunk, size))
+            if size < chunk.usable and not (is_flex(chunk.request) and queue.lanes[MAIN]):
+                most = chunk.round_down(size + batch.budget)
+                if most > size and (size or most >= least_size(chunk)):
+                    batch.shortage = Reason.FLEX if is_flex(chunk.request) else Reason.TARGET
+                break
+        if not work.prefill_tokens:
+            for chunk in sorted(filter(batch.is_backing_off, batch.chunks), key=self._key)[:1]:
+                batch.resize(chunk, self._size(chunk, batch, queue, work))
 
     def _key(self, chunk: Chunk) -> Key:
         return self._lineup.key_of_running(chunk, self.config)

@@ -61,6 +61,7 @@ RARE = {
     "the learned depth changes": (ADAPTIVE, scenarios.crowded, 7_000_078),
     "the first in line waits for a prefix": (ADAPTIVE, scenarios.crowded, 9_000_448),
     "a prefix's only waiter is aborted": (ADAPTIVE, scenarios.with_classes, 7_000_007),
+    "one becomes ready in a standstill": (ADAPTIVE, scenarios.crowded, 9_000_192),
     "flex work in a pipeline": (ADAPTIVE, scenarios.with_classes, 9_000_546),
     "the tier lacks a state": (properties.shared_rules, scenarios.with_a_host_tier, 7_000_084),
     "held prompts keep falling due": (properties.holding_rules, scenarios.with_holding, 9_000_288),
