@@ -89,6 +89,7 @@ class Admission:
             self._cache.keep_junction(chunk)
             return True
         batch.blocked.append(request)
+        chunk.attempt.lacked_room = True
         if self._may_be_passed(request, blocks):
             self._pass_over(request, Hold(Reason.KV_ROOM, Reason.KV_ROOM, lambda _: False))
         else:

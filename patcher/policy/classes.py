@@ -10,7 +10,7 @@ from .decodes import measure_decodes
 from .lineup import MAIN, MOST_LOOKED_AT
 from .queue import WaitingQueue
 from .reasons import Reason
-from .state import state_of
+from .state import attempt_of, state_of
 from .stats import StepRecord
 from .step_time import StepTimeModel, Work
 from .targets import is_flex, itl_target_s, rank
@@ -81,7 +81,12 @@ class Classes:
             lower.sort(key=lambda r: (rank(r, config), state_of(r).arrived), reverse=True)
             if last.closed is Reason.SEQUENCES:
                 behind = (r for _, r in queue.lanes[MAIN][:MOST_LOOKED_AT] if r is not first)
-                pairs = zip((first, *behind), lower, strict=False)
+                # Only flex work also gives up its room. Any other victim would come straight back.
+                frees_room = any(map(is_flex, lower))
+                takers = (
+                    r for r in (first, *behind) if frees_room or not attempt_of(r).lacked_room
+                )
+                pairs = zip(takers, lower, strict=False)
                 victims = [low for high, low in pairs if rank(high, config) < rank(low, config)]
             else:
                 victims = [] if is_flex(first) else self._flex_in_the_way(first, lower, free_blocks)

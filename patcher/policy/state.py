@@ -53,6 +53,8 @@ class Attempt:
     # Position in first-come order, from `queue`. A preempted request gets one before all others.
     place: int = 0
     hit: Hit = field(default_factory=Hit)
+    # Owned by `admission`: it has had a free sequence, and found no KV room.
+    lacked_room: bool = False
     retry: Retry = field(default_factory=Retry)
     turn: Turn = field(default_factory=Turn)
 

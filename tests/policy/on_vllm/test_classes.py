@@ -76,6 +76,21 @@ def test_in_a_drain_flex_work_yields_to_nobody_who_waits(sequences, steps_before
     assert (server.finished, flex.num_preemptions) == (["flex"], 0)
 
 
+def test_a_priority_that_lacks_kv_room_does_not_keep_taking_a_sequence(mode):
+    shape = replace(DENSE, max_model_len=30_000, kv_tokens=30_000)
+    server = Server(shape, 16384, 2, **UNHURRIED, scheduling_policy="priority", **mode)
+    server.submit("resident", 16_000, output=200)
+    lower = server.submit("lower", 100, output=200, priority=2)
+    server.step()
+    server.submit("too large", 20_000, priority=1)
+    for _ in range(40):
+        server.step()
+    assert lower.num_preemptions <= 1
+    server.submit("fits", 1000, priority=1)
+    until(server, lambda: "fits" in server.finished)
+    assert not lower.is_finished()
+
+
 def test_flex_work_is_urgent_only_while_another_waits_for_its_prefix():
     server = Server(DENSE, 4096, **UNHURRIED)
     server.submit("flex", 40_000, prefix=[1] * 40_000, **FLEX)
