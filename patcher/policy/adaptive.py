@@ -9,8 +9,8 @@ from .admission import ANY_LENGTH, Admission
 from .batch import PrefillBatch
 from .bound import Bound
 from .chunk import Chunk
-from .classes import Classes, has_room_for_flex, tightest_target_s
-from .compat import Release, Request, Scheduler
+from .classes import FLEX_HEADROOM, Classes, has_room_for_flex, tightest_target_s
+from .compat import Release, Request, Scheduler, holds_blocks
 from .config import Config
 from .decodes import measure_decodes
 from .first_come import FirstComeQueue
@@ -91,6 +91,9 @@ class Adaptive(Planner):
             return super().steps_to_finish(chunk, budget)
         return self._pacing.steps_for(self._model.work(chunk.start, chunk.left), self._target_s)
 
+    def share_to_leave(self, request: Request) -> float:
+        return FLEX_HEADROOM if is_flex(request) and not holds_blocks(request) else 0.0
+
     def plan(self, batch: PrefillBatch, admission: Admission, now: float) -> None:
         queue, last = admission.queue, self._last_step
         was_blocked = bool(last and not _was_cut(last) and any(map(is_overdue, last.blocked)))
@@ -160,10 +163,9 @@ class Adaptive(Planner):
         self, batch: PrefillBatch, admission: Admission, pending: dict[Chunk, Key]
     ) -> Chunk | None:
         """The best of the running prefills and the waiting requests."""
-        for_flex = ANY_LENGTH if admission.queue.lanes[FLEX] and has_room_for_flex(batch) else 0
         while True:
             rival, waiters = min(pending.values(), default=None), admission.new_prefix_waiters
-            if admitted := admission.admit_next((0, for_flex, ANY_LENGTH), before=rival):
+            if admitted := _admit_next(batch, admission, rival):
                 return admitted
             if not pending:
                 return None
@@ -245,6 +247,15 @@ class Adaptive(Planner):
             for request_id, indices in output.scheduled_encoder_inputs.items()
             for index in indices
         )
+
+
+def _admit_next(batch: PrefillBatch, admission: Admission, before: Key | None) -> Chunk | None:
+    """Whether flex work may start is known only once the others have been tried."""
+    if admitted := admission.admit_next((0, 0, ANY_LENGTH), before):
+        return admitted
+    if admission.queue.lanes[FLEX] and has_room_for_flex(batch):
+        return admission.admit_next((0, ANY_LENGTH, ANY_LENGTH), before)
+    return None
 
 
 def _was_cut(step: StepRecord) -> bool:

@@ -82,10 +82,9 @@ class Admission:
         blocks += chunk.attempt.retry.extra_blocks
         if chunk.usable < chunk.left or chunk.left > chunk.block:
             blocks += self._release.state_blocks(chunk.left // chunk.block)
-        budget, steps = batch.budget_offered, self._planner.steps_to_finish
-        if batch.try_add(
-            chunk, blocks, sum([steps(c, budget) for c in (*batch.unfinished, chunk)])
-        ):
+        planner, budget = self._planner, batch.budget_offered
+        steps = sum([planner.steps_to_finish(c, budget) for c in (*batch.unfinished, chunk)])
+        if batch.try_add(chunk, blocks, steps, planner.share_to_leave(request)):
             self._cache.keep_junction(chunk)
             return True
         batch.blocked.append(request)

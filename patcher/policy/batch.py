@@ -66,9 +66,9 @@ class PrefillBatch:
         """The prompts that could be running if time were no limit."""
         return len(self.running) + max(0, min(num_waiting, self._free_sequences))
 
-    def try_add(self, chunk: Chunk, blocks: int, steps: float) -> bool:
+    def try_add(self, chunk: Chunk, blocks: int, steps: float, leave: float) -> bool:
         """Admits a waiting request, if its blocks fit for the steps that the prefills will take."""
-        if not self.room.try_reserve(chunk.request, blocks, steps):
+        if not self.room.try_reserve(chunk.request, blocks, steps, leave):
             return False
         self.num_admitted += 1
         self.chunks.append(chunk)

@@ -17,7 +17,7 @@ from .targets import is_flex, itl_target_s, rank
 
 # Flex work leaves this share of the KV cache and of the sequences free, so that most other
 # requests need not wait for a preemption.
-_FLEX_HEADROOM = 0.1
+FLEX_HEADROOM = 0.1
 
 
 def tightest_target_s(requests: Iterable[Request], beside: Request, config: Config) -> float:
@@ -31,7 +31,7 @@ def has_room_for_flex(batch: PrefillBatch) -> bool:
     """Nothing else has been admitted or left waiting, and enough stays free for what will come."""
     if batch.blocked or not all(is_flex(chunk.request) for chunk in batch.chunks):
         return False
-    return batch.free_share() > _FLEX_HEADROOM
+    return batch.free_share() > FLEX_HEADROOM
 
 
 class Classes:

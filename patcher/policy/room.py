@@ -20,13 +20,18 @@ class Room:
         self._free: float | None = None
         self._for_passers = float("inf")
 
-    def try_reserve(self, request: Request, blocks: int, steps: float) -> bool:
-        """Takes room for a whole prompt, if the decodes can still grow for that many steps."""
+    def try_reserve(self, request: Request, blocks: int, steps: float, leave: float) -> bool:
+        """Takes room for a whole prompt, if the decodes can still grow for that many steps.
+
+        `leave` is a share of the cache that must stay free.
+        """
         free = self._spare() - blocks
         # With nothing running no room will free up, so vLLM's own check has the last word.
         if (self._scheduler.running or self._admitted) and (
+            free < leave * self._pool.num_gpu_blocks
+            or blocks > self._for_passers
             # Twice, so that the prompt can go on decoding for as long as it took to read.
-            free < 0 or blocks > self._for_passers or self._outgrows(free, 2 * steps)
+            or self._outgrows(free, 2 * steps)
         ):
             return False
         self._free = free

@@ -91,6 +91,21 @@ def test_a_priority_that_lacks_kv_room_does_not_keep_taking_a_sequence(mode):
     assert not lower.is_finished()
 
 
+@pytest.mark.parametrize(
+    "lengths", [{"flex": 100, "too large": 20_000}, {"flex": 13_000}], ids=["passing", "filling"]
+)
+def test_flex_work_does_not_start_only_to_be_preempted(lengths, mode):
+    shape = replace(DENSE, max_model_len=30_000, kv_tokens=30_000)
+    server = Server(shape, 16384, **UNHURRIED, **mode)
+    server.submit("resident", 16_000, output=30)
+    server.step()
+    for name, length in lengths.items():
+        server.submit(name, length, output=100, **FLEX if name == "flex" else {})
+    assert not any("flex" in server.step() for _ in range(20))
+    server.run()
+    assert (server.generated["flex"], server.preemptions()) == (100, 0)
+
+
 def test_flex_work_is_urgent_only_while_another_waits_for_its_prefix():
     server = Server(DENSE, 4096, **UNHURRIED)
     server.submit("flex", 40_000, prefix=[1] * 40_000, **FLEX)
