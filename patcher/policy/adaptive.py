@@ -9,8 +9,8 @@ from .admission import ANY_LENGTH, Admission
 from .batch import PrefillBatch
 from .bound import Bound
 from .chunk import Chunk
-from .classes import FLEX_HEADROOM, Classes, has_room_for_flex, tightest_target_s
-from .compat import Release, Request, Scheduler, holds_blocks
+from .classes import Classes, has_room_for_flex, tightest_target_s
+from .compat import Release, Request, Scheduler
 from .config import Config
 from .decodes import measure_decodes
 from .first_come import FirstComeQueue
@@ -91,8 +91,8 @@ class Adaptive(Planner):
             return super().steps_to_finish(chunk, budget)
         return self._pacing.steps_for(self._model.work(chunk.start, chunk.left), self._target_s)
 
-    def share_to_leave(self, request: Request) -> float:
-        return FLEX_HEADROOM if is_flex(request) and not holds_blocks(request) else 0.0
+    def blocks_to_leave(self, request: Request, batch: PrefillBatch) -> float:
+        return self._classes.blocks_to_leave(request, batch)
 
     def plan(self, batch: PrefillBatch, admission: Admission, now: float) -> None:
         queue, last = admission.queue, self._last_step

@@ -84,7 +84,7 @@ class Admission:
             blocks += self._release.state_blocks(chunk.left // chunk.block)
         planner, budget = self._planner, batch.budget_offered
         steps = sum([planner.steps_to_finish(c, budget) for c in (*batch.unfinished, chunk)])
-        if batch.try_add(chunk, blocks, steps, planner.share_to_leave(request)):
+        if batch.try_add(chunk, blocks, steps, planner.blocks_to_leave(request, batch)):
             self._cache.keep_junction(chunk)
             return True
         batch.blocked.append(request)

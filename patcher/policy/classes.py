@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from .batch import PrefillBatch
-from .compat import Release, Request, Scheduler
+from .compat import Release, Request, Scheduler, holds_blocks
 from .config import Config
 from .decodes import measure_decodes
 from .lineup import MAIN, MOST_LOOKED_AT
@@ -17,7 +17,7 @@ from .targets import is_flex, itl_target_s, rank
 
 # Flex work leaves this share of the KV cache and of the sequences free, so that most other
 # requests need not wait for a preemption.
-FLEX_HEADROOM = 0.1
+_FLEX_HEADROOM = 0.1
 
 
 def tightest_target_s(requests: Iterable[Request], beside: Request, config: Config) -> float:
@@ -31,7 +31,7 @@ def has_room_for_flex(batch: PrefillBatch) -> bool:
     """Nothing else has been admitted or left waiting, and enough stays free for what will come."""
     if batch.blocked or not all(is_flex(chunk.request) for chunk in batch.chunks):
         return False
-    return batch.free_share() > FLEX_HEADROOM
+    return batch.free_share() > _FLEX_HEADROOM
 
 
 class Classes:
@@ -42,6 +42,14 @@ class Classes:
         self._release = release
         self._model = model
         self._stages = stages
+
+    def blocks_to_leave(self, request: Request, batch: PrefillBatch) -> float:
+        """At least a block for each request, or `to_preempt` would end flex work at once."""
+        if not is_flex(request) or holds_blocks(request):
+            return 0
+        scheduler = self._scheduler
+        blocks: int = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
+        return max(_FLEX_HEADROOM * blocks, len(scheduler.running) + batch.num_admitted + 1)
 
     def to_pause(
         self, queue: WaitingQueue, last: StepRecord | None, config: Config

@@ -60,8 +60,8 @@ class Planner(ABC):
         """How many steps the rest of a prompt will take, with that many tokens to a step."""
         return chunk.left / max(1, budget)
 
-    def share_to_leave(self, request: Request) -> float:
-        """How much of the KV cache must still be free once the request is admitted."""
+    def blocks_to_leave(self, request: Request, batch: PrefillBatch) -> float:
+        """How many KV blocks must still be free once the request is admitted."""
         return 0.0
 
     def may_stay_partial(self, request: Request, others: Sequence[Request]) -> bool:

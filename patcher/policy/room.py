@@ -23,12 +23,12 @@ class Room:
     def try_reserve(self, request: Request, blocks: int, steps: float, leave: float) -> bool:
         """Takes room for a whole prompt, if the decodes can still grow for that many steps.
 
-        `leave` is a share of the cache that must stay free.
+        `leave` is how many blocks must stay free besides.
         """
         free = self._spare() - blocks
         # With nothing running no room will free up, so vLLM's own check has the last word.
         if (self._scheduler.running or self._admitted) and (
-            free < leave * self._pool.num_gpu_blocks
+            free < leave
             or blocks > self._for_passers
             # Twice, so that the prompt can go on decoding for as long as it took to read.
             or self._outgrows(free, 2 * steps)

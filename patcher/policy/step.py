@@ -144,7 +144,7 @@ class Step:
         for chunk in unpausable:
             batch.resize(chunk, chunk.num_new_tokens or min(batch.budget, chunk.next_size()))
         is_empty = batch.budget == self._start.token_budget and not self._chunks
-        if is_empty and batch.chunks and batch.shortage is not Reason.FLEX:
+        if is_empty and batch.chunks and not self._is_anyone_decoding():
             # No chunk that the policy would choose fits even an empty step: let vLLM cut.
             batch.resize(batch.chunks[0], min(batch.budget, batch.chunks[0].left))
         for chunk in batch.chunks:
@@ -155,6 +155,11 @@ class Step:
                 self._offers.append(chunk.request)
             elif chunk.num_new_tokens:
                 self._offered.add(chunk.request)
+
+    def _is_anyone_decoding(self) -> bool:
+        """In a pipeline, that is so even in a step that holds no decode."""
+        running, paused = self._parts.scheduler.running, self._start.paused
+        return not all(request.is_prefill_chunk or request in paused for request in running)
 
     def _must_not_pause(self, request: Request) -> bool:
         sampling = request.sampling_params if self._parts.release.loses_paused_logprobs else None

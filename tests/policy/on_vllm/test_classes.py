@@ -106,6 +106,16 @@ def test_flex_work_does_not_start_only_to_be_preempted(lengths, mode):
     assert (server.generated["flex"], server.preemptions()) == (100, 0)
 
 
+def test_where_blocks_are_few_flex_work_leaves_one_for_each_request():
+    server = Server(replace(DENSE, max_model_len=1024, kv_tokens=1024), **UNHURRIED)
+    for number in range(16):
+        server.submit(str(number), 33, output=14)
+    server.step()
+    server.submit("flex", 40, output=20, **FLEX)
+    server.run()
+    assert (server.generated["flex"], server.preemptions()) == (20, 0)
+
+
 def test_flex_work_is_urgent_only_while_another_waits_for_its_prefix():
     server = Server(DENSE, 4096, **UNHURRIED)
     server.submit("flex", 40_000, prefix=[1] * 40_000, **FLEX)

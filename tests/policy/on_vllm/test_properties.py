@@ -63,6 +63,7 @@ RARE = {
     "a prefix's only waiter is aborted": (ADAPTIVE, scenarios.with_classes, 7_000_007),
     "one becomes ready in a standstill": (ADAPTIVE, scenarios.crowded, 9_000_192),
     "flex work in a pipeline": (ADAPTIVE, scenarios.with_classes, 9_000_546),
+    "the same, with a prompt waiting": (ADAPTIVE, scenarios.with_classes, 9_002_064),
     "the tier lacks a state": (properties.shared_rules, scenarios.with_a_host_tier, 7_000_084),
     "held prompts keep falling due": (properties.holding_rules, scenarios.with_holding, 9_000_288),
 }
