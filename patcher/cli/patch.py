@@ -12,6 +12,7 @@ from patcher.rewrite import operations
 from patcher.rewrite.errors import TreeConflict, UnsupportedSource
 from patcher.rewrite.install import Install, find_install
 from patcher.rewrite.releases import TESTED_RELEASES, is_tested
+from patcher.rewrite.rules import RULES
 from patcher.rewrite.status import State, Status
 
 CHECK_EXIT_CODES = {State.PATCHED: 0, State.UNPATCHED: 1}
@@ -26,6 +27,7 @@ def main(argv: list[str]) -> int:
         report |= _describe(install)
         _warn(install, args)
         report |= _run(install, args.action)
+        _judge_left_out(report, args)
     except (UserError, OSError) as cause:
         error = cause if isinstance(cause, UserError) else UserError(str(cause))
         if args.json:
@@ -42,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit codes: 0 done or fully patched; 1 --check found it unpatched; 2 usage, or no "
         "vLLM found; 3 partly patched, edited since, patched by another version, or the saved "
         "originals are gone; 4 source not supported, nothing written; 5 could not write, "
-        "nothing changed.",
+        "nothing changed. On an untested release, an optional feature that does not fit is "
+        "named and left out, with exit code 0.",
     )
     parser.add_argument(
         "--root",
@@ -95,28 +98,50 @@ def _warn(install: Install, args: argparse.Namespace) -> None:
     print(f"warning: {untested}", file=sys.stderr)
 
 
+def _judge_left_out(report: dict[str, Any], args: argparse.Namespace) -> None:
+    left_out = report["left_out"]
+    if args.action == "diff":  # its output must stay a patch
+        for line in _left_out_lines(left_out):
+            print(f"warning: {line}", file=sys.stderr)
+    # A tree patched while its release was untested may lack what the release must now have.
+    elif left_out and (args.require_tested or (report["tested"] and args.action == "patch")):
+        raise UnsupportedSource(f"{'; '.join(_left_out_lines(left_out))}. Nothing was written.")
+
+
+def _left_out_lines(left_out: dict[str, str]) -> list[str]:
+    return [f"{feature} is left out: {reason}" for feature, reason in left_out.items()]
+
+
 def _run(install: Install, action: str) -> dict[str, Any]:
     if action == "check":
         status = operations.check(install)
         exit_code = CHECK_EXIT_CODES.get(status.state, TreeConflict.exit_code)
         return _summary(status) | {"exit_code": exit_code}
     if action == "diff":
-        status, diff = operations.diff(install)
-        return _summary(status) | {"diff": diff}
+        status, diff, left_out = operations.diff(install)
+        return _summary(status) | {"diff": diff, "left_out": left_out}
     status, changed = (operations.revert if action == "revert" else operations.patch)(install)
     exit_code = TreeConflict.exit_code if status.problems else 0
     return _summary(status) | {"changed": changed, "exit_code": exit_code}
 
 
 def _summary(status: Status) -> dict[str, Any]:
-    edits_made = status.record.edits_made if status.record and status.patched else {}
     return {
         "state": status.state,
-        "rules": {name: "applied" if made else "upstream" for name, made in edits_made.items()},
+        "rules": _outcomes(status),
+        "left_out": status.left_out,
         "problems": status.problems,
         "changed": [],
         "exit_code": 0,
     }
+
+
+def _outcomes(status: Status) -> dict[str, str]:
+    if not (status.record and status.patched):
+        return {}
+    made = status.record.edits_made
+    outcomes = {rule.name: "applied" if made.get(rule.name) else "upstream" for rule in RULES}
+    return outcomes | {rule.name: "left-out" for rule in RULES if rule.feature in status.left_out}
 
 
 def _text(report: dict[str, Any]) -> str:
@@ -127,6 +152,7 @@ def _text(report: dict[str, Any]) -> str:
         lines[0] += f" ({len(report['changed']) or 'no'} files changed)"
     lines += [f"  {name:<24}{outcome}" for name, outcome in report["rules"].items()]
     lines += [f"  {problem}" for problem in report["problems"]]
+    lines += _left_out_lines(report["left_out"])
     if report["state"] in REPAIRABLE:
         lines.append("Run `vllm-prefill patch` to repair or upgrade it.")
     return "\n".join(lines)

@@ -3,6 +3,7 @@
 from patcher.errors import UserError
 from patcher.knobs.settings import Settings
 from patcher.launch.options import LIVE_PROFILE, RECORD_TRACE
+from patcher.policy.features import NEEDS
 
 
 def fit_to_install(settings: Settings) -> bool:
@@ -16,7 +17,8 @@ def fit_to_install(settings: Settings) -> bool:
     except UserError:
         # The `vllm` on PATH may belong to another interpreter. It will judge the flags.
         return True
-    if inspect(install).patched:
+    if (status := inspect(install)).patched:
+        _refuse_what_is_left_out(settings, status.left_out, install.version)
         return True
     problem = f"vLLM {install.version} in {install.package} is not patched, or not fully"
     patch_only = [setting for setting in settings.by_knob.values() if setting.knob.patch_only]
@@ -32,3 +34,14 @@ def fit_to_install(settings: Settings) -> bool:
     for setting in patch_only:
         settings.drop(setting, "an unpatched vLLM")
     return False
+
+
+def _refuse_what_is_left_out(settings: Settings, left_out: dict[str, str], version: str) -> None:
+    for setting in settings.by_knob.values():
+        feature = NEEDS.get(setting.knob.argument)
+        if setting.value and feature in left_out:
+            raise UserError(
+                f"{setting} needs the patch's {feature} feature, which does not fit vLLM {version} "
+                "and was left out; unset it, or use a tested release. "
+                "`vllm-prefill patch --check` gives the reason"
+            )

@@ -19,17 +19,25 @@ OLD_MODEL_RUNNER = "v1/worker/gpu_model_runner.py"
 # Later releases deleted these, and with them the faults that their rules mend.
 RETIRED_FILES = frozenset({OLD_MODEL_RUNNER})
 
-MODULE = ""
+# The feature that the patch cannot do without: the flags, both policies and the fixes they need.
+CORE = "core"
+
 SCHEDULE = "Scheduler.schedule"
 
 
 class Action(Enum):
+    IMPORT = auto()  # after the module's own imports; takes no scope or anchor
+    WRAP = auto()  # the scope in a decorator, inside any that it has; takes no anchor
+    APPEND = auto()  # to the scope itself; takes no anchor
     INSERT_BEFORE = auto()
     INSERT_AFTER = auto()
-    APPEND = auto()  # to the scope itself; takes no anchor
-    REMOVE = auto()
+    # After the first, or last, statement of the anchor's body that assigns `name` at any depth.
+    AFTER_FIRST_ASSIGNMENT = auto()
+    AFTER_LAST_ASSIGNMENT = auto()
+    REMOVE = auto()  # a field goes with its docstring
     REPLACE_DOCSTRING = auto()  # of the field that the anchor names
     ADD_ARGUMENTS = auto()  # to the call that the anchor assigns or returns
+    REMOVE_ARGUMENT = auto()  # the keyword `name`, from that call
     ADD_ELEMENTS = auto()  # to the set that the anchor assigns
     ADD_CONDITION = auto()  # to the anchor's test, before what is there
 
@@ -50,18 +58,36 @@ class Edit:
     code: str = ""
     when: Contains | None = None
     unless: Contains | None = None
+    # Without its anchor the edit has nothing to do.
+    where_present: bool = False
+    name: str = ""
+    # For an edit after an assignment: what must still be to come in the anchor's body.
+    ahead_of: str = ""
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str
+    # A feature's rules are applied together or not at all.
+    feature: str
     file: str
     edits: tuple[Edit, ...]
     # What the inserted code relies on, beyond its anchors.
     needs: tuple[Contains, ...] = ()
-    # Present in releases that have no use for the rule.
-    upstream: Contains | None = None
+    # The first release that has no use for the rule.
+    fixed_in: str | None = None
+    # Where the version does not settle it: any of these shows that the rule is of no use.
+    upstream: tuple[Contains, ...] = ()
 
 
 def add_import(statement: str) -> Edit:
-    return Edit(Action.INSERT_BEFORE, MODULE, "logger = init_logger(__name__)", statement)
+    return Edit(Action.IMPORT, "", code=statement)
+
+
+def wrap(function: str, decorator: str) -> Edit:
+    return Edit(Action.WRAP, function, code=decorator)
+
+
+IMPORT_HOOKS = add_import("from vllm._prefill.guard import hooks as prefill_hooks")
+IMPORT_FRONT_END = add_import("from vllm._prefill.guard import front_end as prefill_front_end")
+IMPORT_SETTINGS = add_import("from vllm._prefill import settings as prefill_settings")

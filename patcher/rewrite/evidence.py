@@ -6,6 +6,8 @@ from textwrap import dedent
 
 from patcher.rewrite.edits import Action, Edit, Rule
 
+_Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+
 
 def rules_without_evidence(
     source: bytes, rules: Iterable[Rule], made: dict[str, list[int]]
@@ -18,8 +20,12 @@ def rules_without_evidence(
     scopes: dict[str, str] = {}
 
     def is_present(edit: Edit) -> bool:
+        found = _definition(module, edit.scope)
+        if edit.action is Action.WRAP:
+            return edit.code in map(ast.unparse, getattr(found, "decorator_list", ()))
         if edit.scope not in scopes:
-            scopes[edit.scope] = _flat(_statements(module, edit.scope))
+            body = found.body if found else []
+            scopes[edit.scope] = _flat([s for s in body if not isinstance(s, _Definition)])
         return all(fragment in scopes[edit.scope] for fragment in _fragments(edit))
 
     return [
@@ -34,14 +40,12 @@ def rules_without_evidence(
     ]
 
 
-def _statements(module: ast.Module, scope: str) -> list[ast.stmt]:
-    body = module.body
+def _definition(module: ast.Module, scope: str) -> ast.Module | _Definition | None:
+    found: ast.Module | _Definition | None = module
     for name in filter(None, scope.split(".")):
-        body = next((s.body for s in body if isinstance(s, _DEFINITION) and s.name == name), [])
-    return [statement for statement in body if not isinstance(statement, _DEFINITION)]
-
-
-_DEFINITION = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+        body = found.body if found else []
+        found = next((s for s in body if isinstance(s, _Definition) and s.name == name), None)
+    return found
 
 
 def _fragments(edit: Edit) -> list[str]:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from patcher import __version__
-from patcher.rewrite.edits import RETIRED_FILES
-from patcher.rewrite.errors import TreeConflict, UnsupportedSource
+from patcher.rewrite.errors import TreeConflict
 from patcher.rewrite.install import Install
-from patcher.rewrite.payload import POLICY_FOLDER, fingerprint, policy_files
+from patcher.rewrite.payload import POLICY_FOLDER, fingerprint
+from patcher.rewrite.plan import Files, Plan, plan_patch
 from patcher.rewrite.record import (
     ORIGINALS_FOLDER,
     RECORD_FILE,
@@ -25,9 +25,6 @@ from patcher.rewrite.rules import RULES_BY_FILE
 from patcher.rewrite.status import State, Status, inspect, read_file
 from patcher.rewrite.transaction import STAGING_FOLDER, commit, locked
 from patcher.rewrite.uninstall_list import update_uninstall_list
-
-# Content by path inside the package; None for a file that does not exist.
-Files = dict[str, bytes | None]
 
 
 def check(install: Install) -> Status:
@@ -44,14 +41,14 @@ def patch(install: Install) -> tuple[Status, list[str]]:
             _tidy(package, status.record)
             return _with_originals_checked(package, status), []
         stock = _stock_files(package, status)
-        patched, edits_made = _patched_files(stock)
-        record = _record(package, status, stock, patched, edits_made)
+        plan = plan_patch(stock, install.version)
+        record = _record(package, status, stock, plan)
         originals: Files = {
             f"{ORIGINALS_FOLDER}/{digest(content)}": content
             for name in record.files
             if (content := stock.get(name)) is not None
         }
-        changes = {name: patched[name] for name in record.files}
+        changes = {name: plan.files[name] for name in record.files}
         # The record goes in before any file that it describes.
         commit(package, originals | {RECORD_FILE: record.to_bytes()} | changes)
         _tidy(package, record)
@@ -74,14 +71,14 @@ def revert(install: Install) -> tuple[Status, list[str]]:
         return inspect(install), list(changes)
 
 
-def diff(install: Install) -> tuple[Status, str]:
-    """The whole patch as a unified diff against stock, whether or not it is applied."""
+def diff(install: Install) -> tuple[Status, str, dict[str, str]]:
+    """The whole patch as a unified diff against stock, applied or not, and what it leaves out."""
     with locked(install.package, exclusive=False):
         status = _inspect_unedited(install)
         stock = _stock_files(install.package, status)
-    patched, _ = _patched_files(stock)
-    lines = (line for name in patched for line in _diff(name, stock.get(name), patched[name]))
-    return status, "".join(lines)
+    plan = plan_patch(stock, install.version)
+    lines = (line for name, new in plan.files.items() for line in _diff(name, stock.get(name), new))
+    return status, "".join(lines), plan.left_out
 
 
 def _inspect_unedited(install: Install) -> Status:
@@ -111,30 +108,7 @@ def _stock_files(package: Path, status: Status) -> Files:
     return stock
 
 
-def _patched_files(stock: Files) -> tuple[Files, dict[str, list[int]]]:
-    """In an order that is safe to write in: no file comes before one it depends on."""
-    from patcher.rewrite.source import rewrite_source  # libcst takes longer than a whole --check
-
-    patched: Files = dict(policy_files())
-    edits_made: dict[str, list[int]] = {}
-    for name, rules in RULES_BY_FILE.items():
-        source = stock[name]
-        if source is None and name in RETIRED_FILES:
-            edits_made |= {rule.name: [] for rule in rules}
-            continue
-        if source is None:
-            raise UnsupportedSource(
-                f"rule {rules[0].name} needs vllm/{name}, which is missing. Nothing was written."
-            )
-        patched[name], made = rewrite_source(source, rules)
-        edits_made |= made
-    # What only an older version of this tool touched goes back to stock.
-    return patched | {name: stock[name] for name in stock if name not in patched}, edits_made
-
-
-def _record(
-    package: Path, status: Status, stock: Files, patched: Files, edits_made: dict[str, list[int]]
-) -> Record:
+def _record(package: Path, status: Status, stock: Files, plan: Plan) -> Record:
     def digest_of(content: bytes | None) -> str | None:
         return None if content is None else digest(content)
 
@@ -144,10 +118,10 @@ def _record(
             patched=digest_of(content),
             earlier=digest_of(read_file(package, name)) if name in status.ours else None,
         )
-        for name, content in patched.items()
+        for name, content in plan.files.items()
         if content != stock.get(name) or name in status.ours
     }
-    return Record(__version__, fingerprint(), files, edits_made)
+    return Record(__version__, fingerprint(), files, plan.edits_made, plan.left_out)
 
 
 def _tidy(package: Path, record: Record | None) -> None:

@@ -14,6 +14,7 @@ _LAYOUT_FIELDS = frozenset(
     | {"leading_lines", "lines_after_decorators", "lpar", "rbrace", "rbracket", "rpar", "semicolon"}
 )
 _ELLIPSIS_LINE = m.SimpleStatementLine([m.Expr(m.Ellipsis())])
+DOCSTRING = m.SimpleStatementLine([m.Expr(m.SimpleString() | m.ConcatenatedString())])
 
 
 @functools.cache
@@ -21,6 +22,7 @@ def statement_matcher(pattern: str) -> Any:
     return _matcher(cst.parse_statement(dedent(pattern).strip()))
 
 
+@functools.cache
 def search_matcher(pattern: str) -> Any:
     """Like `statement_matcher`, but a bare expression matches wherever it stands."""
     statement = cst.parse_statement(dedent(pattern).strip())

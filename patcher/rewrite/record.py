@@ -37,9 +37,14 @@ class Record:
     fingerprint: str
     files: dict[str, FileRecord]
     edits_made: dict[str, list[int]] = field(default_factory=dict)
+    # The reason, by feature.
+    left_out: dict[str, str] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode() + b"\n"
+        fields = {"format": FORMAT, **asdict(self)}
+        if not self.left_out:
+            del fields["left_out"]
+        return json.dumps(fields, indent=1).encode() + b"\n"
 
 
 def read_record(package: Path) -> Record | None:
@@ -55,7 +60,8 @@ def read_record(package: Path) -> Record | None:
             )
         files = {_inside(name): FileRecord(**entry) for name, entry in fields["files"].items()}
         edits_made = {name: list(made) for name, made in fields["edits_made"].items()}
-        return Record(fields["tool_version"], fields["fingerprint"], files, edits_made)
+        left_out = {name: str(reason) for name, reason in fields.get("left_out", {}).items()}
+        return Record(fields["tool_version"], fields["fingerprint"], files, edits_made, left_out)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise TreeConflict(
             f"the revert record {path} is damaged ({error!r}). {how_to_start_over(package)}"

@@ -1,4 +1,6 @@
-"""The vLLM releases that `make matrix` covers."""
+"""The vLLM releases that `make matrix` covers, and how versions compare."""
+
+import re
 
 TESTED_RELEASES = (
     "0.24.0",
@@ -15,9 +17,23 @@ TESTED_RELEASES = (
     "0.33.0",
     "0.34.0",
     "0.35.0",
+    "0.36.0",
 )
+_RELEASE = re.compile(r"(\d+)\.(\d+)\.(\d+)(\.\d+)?(\.post\d+)?(\+.*)?")
 
 
 def is_tested(version: str) -> bool:
     """A local suffix such as +cpu or +rocm names a build of the same source."""
     return version.partition("+")[0] in TESTED_RELEASES
+
+
+def release_number(version: str) -> tuple[int, ...] | None:
+    """None for a development build or a candidate, whose number does not say what it holds."""
+    found = _RELEASE.fullmatch(version)
+    return tuple(map(int, found.groups()[:3])) if found else None
+
+
+def reaches(version: str, release: str | None) -> bool:
+    """Whether `version` is known to be that release or a later one."""
+    number, threshold = release_number(version), release_number(release or "")
+    return number is not None and threshold is not None and number >= threshold

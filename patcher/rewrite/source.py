@@ -1,150 +1,82 @@
 """Applies rules to the source of one file, in memory."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from textwrap import dedent
 from typing import Any
 
 import libcst as cst
 import libcst.matchers as m
 
-from patcher.rewrite.edits import Action, Contains, Edit, Rule
-from patcher.rewrite.errors import UnsupportedSource
-from patcher.rewrite.patterns import search_matcher, statement_matcher
+from patcher.rewrite.edits import Action, Edit, Rule
+from patcher.rewrite.errors import Misfit
+from patcher.rewrite.locate import Site, locate
+from patcher.rewrite.patterns import DOCSTRING
 from patcher.rewrite.record import MARK
 
 _FOOTER = f"# {MARK}. Undo with `vllm-prefill patch --revert`."
-# A block, and the position of a statement in it.
-Site = tuple[Any, int]
-
-
-class _Mismatch(Exception):
-    pass
+Placed = list[tuple[Site, Edit]]
 
 
 def rewrite_source(source: bytes, rules: Sequence[Rule]) -> tuple[bytes, dict[str, list[int]]]:
     """The new source, and for each rule which of its edits were made."""
-    file = rules[0].file
     try:
-        stock = cst.parse_module(source)
+        stock = _module(source)
     except (cst.ParserSyntaxError, SyntaxError, UnicodeDecodeError) as error:
-        raise UnsupportedSource(f"vllm/{file} is not valid Python: {error}") from error
+        raise Misfit(rules[0], f"it is not valid Python ({_first_line(error)})") from error
 
-    made: dict[str, list[int]] = {}
     # Every anchor is found in the stock tree, so no rule can disturb another.
-    sites: list[tuple[Site, Edit]] = []
-    for rule in rules:
-        try:
-            made[rule.name] = _edits_due(stock, rule)
-            sites += [(_site(stock, rule.edits[i]), rule.edits[i]) for i in made[rule.name]]
-        except _Mismatch as mismatch:
-            raise UnsupportedSource(
-                f"rule {rule.name} does not fit vllm/{file}: {mismatch}. Nothing was written."
-            ) from None
-    if not sites:
+    sites = {rule: locate(stock, rule) for rule in rules}
+    made = {rule.name: list(sites[rule]) for rule in rules}
+    if not any(made.values()):
         return source, made
 
-    patched = stock.visit(_Editor(sites))
+    def apply(chosen: Sequence[Rule]) -> bytes:
+        placed = [(site, rule.edits[i]) for rule in chosen for i, site in sites[rule].items()]
+        result = _edited(stock, placed)
+        try:
+            compile(result, chosen[-1].file, "exec", dont_inherit=True)
+        except SyntaxError as error:
+            if chosen[:-1]:
+                apply(chosen[:-1])  # blames an earlier rule, if the fault is already there
+            raise Misfit(chosen[-1], f"it would not compile once patched ({error.msg})") from error
+        return result
+
+    return apply(rules), made
+
+
+# A file is rewritten again when one of its features is left out.
+@functools.lru_cache(maxsize=1)
+def _module(source: bytes) -> cst.Module:
+    return cst.parse_module(source)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def _edited(stock: cst.Module, placed: Placed) -> bytes:
+    patched = stock.visit(_Editor(placed))
     footer = [*patched.footer, cst.EmptyLine(), cst.EmptyLine(comment=cst.Comment(_FOOTER))]
-    result = patched.with_changes(footer=footer, has_trailing_newline=True).bytes
-    try:
-        compile(result, file, "exec", dont_inherit=True)
-    except SyntaxError as error:
-        raise UnsupportedSource(f"vllm/{file} would not compile once patched: {error}") from error
-    return result, made
-
-
-def _edits_due(module: cst.Module, rule: Rule) -> list[int]:
-    if rule.upstream and _holds(module, rule.upstream):
-        return []
-    for need in rule.needs:
-        if not _holds(module, need):
-            raise _Mismatch(f"`{_one_line(need.pattern)}` is missing from {need.scope}")
-    return [
-        index
-        for index, edit in enumerate(rule.edits)
-        if (edit.when is None or _holds(module, edit.when))
-        and (edit.unless is None or not _holds(module, edit.unless))
-    ]
-
-
-def _holds(module: cst.Module, condition: Contains) -> bool:
-    matcher = search_matcher(condition.pattern)
-    candidates = _nodes_by_type(_body(module, condition.scope)).get(type(matcher).__name__, [])
-    return any(m.matches(node, matcher) for node in candidates)
-
-
-@functools.lru_cache(maxsize=16)
-def _nodes_by_type(root: cst.CSTNode) -> dict[str, list[cst.CSTNode]]:
-    """Walking is what costs in libcst, so each scope is walked once."""
-    nodes: dict[str, list[cst.CSTNode]] = {}
-
-    class Collector(cst.CSTVisitor):
-        def on_visit(self, node: cst.CSTNode) -> bool:
-            nodes.setdefault(type(node).__name__, []).append(node)
-            return True
-
-    root.visit(Collector())
-    return nodes
-
-
-def _body(module: cst.Module, scope: str) -> Any:
-    body: Any = module
-    for name in filter(None, scope.split(".")):
-        definition = m.ClassDef(m.Name(name)) | m.FunctionDef(m.Name(name))
-        found = [statement for statement in body.body if m.matches(statement, definition)]
-        if len(found) != 1:
-            raise _Mismatch(f"{scope} is defined {len(found)} times, not once")
-        body = found[0].body
-    return body
-
-
-def _site(module: cst.Module, edit: Edit) -> Site:
-    body = _body(module, edit.scope)
-    if edit.action is Action.APPEND:
-        return body, len(body.body) - 1
-    matcher = statement_matcher(edit.anchor)
-    found = [(block, i) for block, i in _statements(body) if m.matches(block.body[i], matcher)]
-    if len(found) != 1:
-        raise _Mismatch(
-            f"anchor `{_one_line(edit.anchor)}` matches {len(found)} times "
-            f"in {edit.scope or 'the module'}, not once"
-        )
-    return found[0]
-
-
-def _statements(block: Any) -> Iterator[Site]:
-    """The statements of a block at any depth, but not those of nested definitions."""
-    for index, statement in enumerate(block.body):
-        yield block, index
-        if not isinstance(statement, cst.FunctionDef | cst.ClassDef):
-            for inner in _inner_blocks(statement):
-                yield from _statements(inner)
-
-
-def _inner_blocks(clause: Any) -> Iterator[cst.IndentedBlock]:
-    if isinstance(getattr(clause, "body", None), cst.IndentedBlock):
-        yield clause.body
-    branches = (getattr(clause, name, None) for name in ("orelse", "finalbody"))
-    for branch in (*getattr(clause, "handlers", ()), *filter(None, branches)):
-        yield from _inner_blocks(branch)
-
-
-def _one_line(pattern: str) -> str:
-    return " ".join(pattern.split())
+    return patched.with_changes(footer=footer, has_trailing_newline=True).bytes
 
 
 class _Editor(cst.CSTTransformer):
-    def __init__(self, sites: list[tuple[Site, Edit]]) -> None:
+    def __init__(self, placed: Placed) -> None:
         self._edits: dict[cst.CSTNode, list[tuple[int, Edit]]] = {}
-        for (block, index), edit in sites:
+        # Two rules may ask for the same import.
+        for (block, index), edit in dict.fromkeys(placed):
             self._edits.setdefault(block, []).append((index, edit))
-        self._scopes = {name for _, edit in sites for name in edit.scope.split(".")}
+        self._scopes = {
+            name
+            for _, edit in placed
+            for name in edit.scope.split(".")[: -1 if edit.action is Action.WRAP else None]
+        }
 
     def on_visit(self, node: cst.CSTNode) -> bool:
         if isinstance(node, cst.FunctionDef | cst.ClassDef):
             return node.name.value in self._scopes
-        return not isinstance(node, cst.SimpleStatementLine)
+        return not isinstance(node, cst.SimpleStatementLine | cst.BaseExpression)
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
         if original_node not in self._edits:
@@ -154,32 +86,46 @@ class _Editor(cst.CSTTransformer):
         for index, edit in self._edits[original_node]:
             before, itself, after = groups[index]
             match edit.action:
-                case Action.INSERT_BEFORE:
+                case Action.IMPORT | Action.INSERT_BEFORE:
                     before += _parse(edit.code)
-                case Action.INSERT_AFTER | Action.APPEND:
+                case (
+                    Action.INSERT_AFTER
+                    | Action.AFTER_FIRST_ASSIGNMENT
+                    | Action.AFTER_LAST_ASSIGNMENT
+                ):
                     after += _parse(edit.code)
+                case Action.APPEND:
+                    first, *rest = _parse(edit.code)
+                    after += [first.with_changes(leading_lines=[cst.EmptyLine(False)]), *rest]
+                case Action.WRAP:
+                    innermost = cst.Decorator(cst.parse_expression(edit.code))
+                    decorators = [*itself[0].decorators, innermost]
+                    itself[0] = itself[0].with_changes(decorators=decorators)
                 case Action.ADD_CONDITION:
                     tests = (edit.code, cst.Module([]).code_for_node(itself[0].test))
                     both = cst.parse_expression("({}) and ({})".format(*tests))
                     itself[0] = itself[0].with_changes(test=both)
                 case Action.REMOVE:
                     itself.clear()
+                    _drop_docstring(groups, index)
                 case Action.REPLACE_DOCSTRING:
-                    for _, following, _ in groups[index + 1 : index + 2]:
-                        if m.matches(following[0], _DOCSTRING):
-                            following.clear()
+                    _drop_docstring(groups, index)
                     after[:0] = _parse(edit.code)
                 case Action.ADD_ARGUMENTS | Action.ADD_ELEMENTS:
                     itself[0] = _extend(itself[0], edit)
+                case Action.REMOVE_ARGUMENT:
+                    itself[0] = _without_argument(itself[0], edit.name)
         body = [line for group in groups for part in group for line in part]
         return updated_node.with_changes(body=body)
 
 
-_DOCSTRING = m.SimpleStatementLine([m.Expr(m.SimpleString() | m.ConcatenatedString())])
-
-
 def _parse(code: str) -> Sequence[cst.BaseStatement]:
     return cst.parse_module(dedent(code).strip() + "\n").body
+
+
+def _drop_docstring(groups: list[list[list[Any]]], field_index: int) -> None:
+    for _, following, _ in groups[field_index + 1 : field_index + 2]:
+        following[:] = [line for line in following if not m.matches(line, DOCSTRING)]
 
 
 def _extend(line: Any, edit: Edit) -> Any:
@@ -187,9 +133,17 @@ def _extend(line: Any, edit: Edit) -> Any:
     is_call = edit.action is Action.ADD_ARGUMENTS
     field = "args" if is_call else "elements"
     additions = getattr(cst.parse_expression(edit.code), field)
+    if not getattr(value, field):
+        return line.deep_replace(value, value.with_changes(**{field: additions}))
     *items, last = getattr(value, field)
     # The last comma carries the indentation of the closing bracket.
     separator = items[-1].comma if items else cst.MaybeSentinel.DEFAULT
     items += [item.with_changes(comma=separator) for item in (last, *additions)]
     items[-1] = items[-1].with_changes(comma=last.comma)
     return line.deep_replace(value, value.with_changes(**{field: items}))
+
+
+def _without_argument(line: Any, name: str) -> Any:
+    call = line.body[0].value
+    kept = [item for item in call.args if not m.matches(item, m.Arg(keyword=m.Name(name)))]
+    return line.deep_replace(call, call.with_changes(args=kept))

@@ -7,11 +7,12 @@ from pathlib import Path
 from patcher import __version__
 from patcher.errors import UserError
 from patcher.rewrite.bytecode import has_stale_bytecode
-from patcher.rewrite.edits import RETIRED_FILES
+from patcher.rewrite.edits import CORE, RETIRED_FILES
 from patcher.rewrite.evidence import rules_without_evidence
 from patcher.rewrite.install import Install
 from patcher.rewrite.payload import POLICY_FOLDER, fingerprint, policy_files
 from patcher.rewrite.record import MARK, FileRecord, Record, digest, read_record
+from patcher.rewrite.releases import reaches
 from patcher.rewrite.rules import RULES_BY_FILE
 
 
@@ -37,12 +38,17 @@ class Status:
     def patched(self) -> bool:
         return self.state is State.PATCHED
 
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The features that a patched tree lacks, each with the reason."""
+        return self.record.left_out if self.record and self.patched else {}
+
 
 def inspect(install: Install) -> Status:
     package = install.package
     record = read_record(package)
     recorded = record.files if record else {}
-    policy = policy_files()
+    policy = policy_files(record.left_out if record else ())
     contents = {name: read_file(package, name) for name in (*RULES_BY_FILE, *policy, *recorded)}
 
     ours = frozenset(name for name, entry in recorded.items() if _wrote(entry, contents[name]))
@@ -61,7 +67,9 @@ def inspect(install: Install) -> Status:
             f"whose patch differs from this one's ({__version__})"
         )
         return Status(State.OTHER_VERSION, record, [problem], ours)
-    problems = _gaps(package, record, contents, policy)
+    problems = _gaps(package, record, contents, policy) or _rules_missing(
+        install.version, record, contents
+    )
     return Status(State.PARTIAL if problems else State.PATCHED, record, problems, ours)
 
 
@@ -96,9 +104,19 @@ def _gaps(
             problems.append(f"vllm/{name} is {'missing' if content is None else 'not patched'}")
         elif content is not None and has_stale_bytecode(package / name, content):
             problems.append(f"stale bytecode would run in place of vllm/{name}")
-    return problems or [
-        f"rule {rule} is not in vllm/{name}"
-        for name, rules in RULES_BY_FILE.items()
-        if contents[name] is not None or name not in RETIRED_FILES
-        for rule in rules_without_evidence(contents[name] or b"", rules, record.edits_made)
-    ]
+    return problems
+
+
+def _rules_missing(version: str, record: Record, contents: dict[str, bytes | None]) -> list[str]:
+    problems = []
+    for name, rules in RULES_BY_FILE.items():
+        due = [
+            rule
+            for rule in rules
+            if (rule.feature == CORE or rule.feature not in record.left_out)
+            and not reaches(version, rule.fixed_in)
+        ]
+        if due and (contents[name] is not None or name not in RETIRED_FILES):
+            missing = rules_without_evidence(contents[name] or b"", due, record.edits_made)
+            problems += [f"rule {rule} is not in vllm/{name}" for rule in missing]
+    return problems

@@ -4,6 +4,7 @@ from patcher.rewrite.edits import Rule
 from patcher.rewrite.rules import (
     aborted_offload,
     api_key,
+    compile_cache,
     config_fields,
     engine_flags,
     metrics,
@@ -23,6 +24,7 @@ from patcher.rewrite.rules import (
 RULES: tuple[Rule, ...] = (
     api_key.RULE,
     config_fields.RULE,
+    compile_cache.RULE,
     metrics.FIELD,
     metrics.EXPORT,
     whole_prompt_threshold.RULE,
@@ -35,7 +37,9 @@ RULES: tuple[Rule, ...] = (
     recorder.HOOKS,
     metrics.REPORT,
     refusals.DECIDE,
-    prefill_graph.RULE,
+    prefill_graph.OLD_RUNNER,
+    prefill_graph.DRAFT,
+    prefill_graph.NEW_RUNNER,
     seeded_on_cpu.RULE,
     aborted_offload.RULE,
     refusals.SEND,
@@ -43,6 +47,7 @@ RULES: tuple[Rule, ...] = (
     request_targets.COMPLETIONS,
     request_targets.CHAT,
     request_targets.RESPONSES,
+    refusals.BACKGROUND,
     refusals.ANSWER,
     # Last: the flags must not exist until everything behind them does.
     recorder.SETUP,

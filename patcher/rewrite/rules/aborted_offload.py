@@ -11,6 +11,8 @@ TAKES_ALL_TOKENS = "num_tokens_after_batch = req.num_tokens"
 
 RULE = Rule(
     name="aborted-offload",
+    feature="aborted-offload",
+    fixed_in="0.27.0",
     file="distributed/kv_transfer/kv_connector/v1/offloading/scheduler.py",
     edits=(
         Edit(

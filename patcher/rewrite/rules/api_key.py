@@ -7,6 +7,8 @@ from patcher.rewrite.edits import ENVS, Action, Contains, Edit, Rule
 
 RULE = Rule(
     name="api-key",
+    feature="api-key",
+    fixed_in="0.29.0",
     file=ENVS,
     edits=(
         Edit(
@@ -16,5 +18,5 @@ RULE = Rule(
             '{"VLLM_API_KEY"}',
         ),
     ),
-    upstream=Contains("compile_factors", '{..., "VLLM_API_KEY", ...}'),
+    upstream=(Contains("compile_factors", '{..., "VLLM_API_KEY", ...}'),),
 )

@@ -3,80 +3,84 @@
 https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/engine/arg_utils.py
 """
 
-from patcher.rewrite.edits import ENGINE_ARGS, Action, Contains, Edit, Rule, add_import
-from patcher.rewrite.rules import new_fields
+from patcher.rewrite.edits import (
+    CORE,
+    ENGINE_ARGS,
+    IMPORT_SETTINGS,
+    Action,
+    Contains,
+    Edit,
+    Rule,
+    add_import,
+)
+from patcher.rewrite.rules.new_fields import NEW_FIELDS, SLOT_FIELDS
 
+CLASS = "EngineArgs"
+ADD_CLI_ARGS = "EngineArgs.add_cli_args"
 CREATE_CONFIG = "EngineArgs.create_engine_config"
-BUILD_SCHEDULER_CONFIG = "scheduler_config = SchedulerConfig(...)"
-HAS_V0_FLAGS = Contains("EngineArgs", "max_num_partial_prefills: int = ...")
-V0_FIELDS = {field.name: field.type for field in new_fields.SLOT_FIELDS}
-POLICY_FIELDS = {field.name: field.type for field in new_fields.POLICY_FIELDS if field.has_flag}
+CHECK_SUPPORTED = "EngineArgs._check_feature_supported"
+BUILD_SCHEDULER_CONFIG = "_ = SchedulerConfig(...)"
+TYPES = {field.name: field.type for field in NEW_FIELDS if field.has_flag}
 
 
-def _add_flags(types: dict[str, str], unless: Contains | None = None) -> tuple[Edit, ...]:
-    fields = "\n".join(f"{name}: {kind} = SchedulerConfig.{name}" for name, kind in types.items())
-    flags = "\n".join(
-        f'scheduler_group.add_argument("--{name.replace("_", "-")}", **scheduler_kwargs["{name}"])'
-        for name in types
-    )
-    arguments = ", ".join(f"{name}=self.{name}" for name in types)
+def _add_argument(name: str, options: str) -> str:
+    return f'scheduler_group.add_argument("--{name.replace("_", "-")}", {options})'
+
+
+def _remove_vllms_own(name: str) -> tuple[Edit, ...]:
     return (
+        Edit(Action.REMOVE, CLASS, f"{name}: ... = ...", where_present=True),
+        Edit(Action.REMOVE, ADD_CLI_ARGS, _add_argument(name, "..."), where_present=True),
         Edit(
-            Action.INSERT_AFTER,
-            "EngineArgs",
-            "long_prefill_token_threshold: int = ...",
-            fields,
-            unless=unless,
-        ),
-        Edit(
-            Action.INSERT_AFTER,
-            "EngineArgs.add_cli_args",
-            'scheduler_group.add_argument("--long-prefill-token-threshold", ...)',
-            flags,
-            unless=unless,
-        ),
-        Edit(
-            Action.ADD_ARGUMENTS,
+            Action.REMOVE_ARGUMENT,
             CREATE_CONFIG,
             BUILD_SCHEDULER_CONFIG,
-            f"SchedulerConfig({arguments})",
-            unless=unless,
+            name=name,
+            where_present=True,
         ),
     )
 
+
+FIELDS = "\n".join(f"{name}: {kind} = SchedulerConfig.{name}" for name, kind in TYPES.items())
+FLAGS = "\n".join(_add_argument(name, f'**scheduler_kwargs["{name}"]') for name in TYPES)
+ARGUMENTS = ", ".join(f"{name}=self.{name}" for name in TYPES)
 
 RULE = Rule(
     name="engine-flags",
+    feature=CORE,
     file=ENGINE_ARGS,
     edits=(
-        add_import("from vllm._prefill import settings as prefill_settings"),
-        *_add_flags(V0_FIELDS, unless=HAS_V0_FLAGS),
-        *_add_flags(POLICY_FIELDS),
+        add_import("from typing import Literal"),
+        IMPORT_SETTINGS,
+        *(edit for field in SLOT_FIELDS for edit in _remove_vllms_own(field.name)),
         Edit(
             Action.REMOVE,
-            "EngineArgs._check_feature_supported",
+            CHECK_SUPPORTED,
             """
             if ...:
                 _raise_unsupported_error(feature_name="Concurrent Partial Prefill")
             """,
-            when=HAS_V0_FLAGS,
+            when=Contains(CHECK_SUPPORTED, "self.max_num_partial_prefills"),
         ),
+        Edit(Action.APPEND, CLASS, code=FIELDS),
+        Edit(Action.INSERT_AFTER, ADD_CLI_ARGS, "scheduler_group = ...", FLAGS),
+        Edit(Action.ADD_ARGUMENTS, CREATE_CONFIG, BUILD_SCHEDULER_CONFIG, f"call({ARGUMENTS})"),
         Edit(
             Action.INSERT_BEFORE,
             CREATE_CONFIG,
             BUILD_SCHEDULER_CONFIG,
-            "prefill_settings.yield_to_model(self, model_config, logger)",
+            "prefill_settings.yield_to_model(self, model_config)",
         ),
         Edit(
             Action.INSERT_BEFORE,
             CREATE_CONFIG,
             "return config",
-            "prefill_settings.check_supported(config, logger)",
+            "prefill_settings.check_supported(config)",
         ),
     ),
     needs=(
-        Contains("EngineArgs", "Literal"),
-        Contains("EngineArgs.add_cli_args", "scheduler_kwargs = get_kwargs(SchedulerConfig)"),
-        Contains("EngineArgs", "self._get_min_mm_batched_tokens(model_config)"),
+        Contains(ADD_CLI_ARGS, "scheduler_kwargs = get_kwargs(SchedulerConfig)"),
+        Contains(CREATE_CONFIG, "model_config = ..."),
+        Contains("EngineArgs._get_min_mm_batched_tokens", "model_config"),
     ),
 )

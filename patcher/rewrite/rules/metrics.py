@@ -4,6 +4,7 @@ https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/v1/metrics/loggers.py
 """
 
 from patcher.rewrite.edits import (
+    IMPORT_FRONT_END,
     SCHEDULER,
     STAT_LOGGERS,
     STATS,
@@ -11,11 +12,17 @@ from patcher.rewrite.edits import (
     Contains,
     Edit,
     Rule,
-    add_import,
+    wrap,
 )
+
+FEATURE = "metrics"
+MAKE_STATS = "Scheduler.make_stats"
+LOGGER_INIT = "PrometheusStatLogger.__init__"
+LOGGER_RECORD = "PrometheusStatLogger.record"
 
 FIELD = Rule(
     name="metrics-field",
+    feature=FEATURE,
     file=STATS,
     edits=(
         Edit(
@@ -26,42 +33,27 @@ FIELD = Rule(
 
 REPORT = Rule(
     name="metrics-report",
+    feature=FEATURE,
     file=SCHEDULER,
-    edits=(
-        Edit(
-            Action.ADD_ARGUMENTS,
-            "Scheduler.make_stats",
-            "return SchedulerStats(...)",
-            "SchedulerStats(prefill_policy=self.prefill_control.take_metrics())",
-        ),
-    ),
+    edits=(wrap(MAKE_STATS, "prefill_hooks.make_stats"),),
+    needs=(Contains(MAKE_STATS, "SchedulerStats(...)"),),
 )
 
 EXPORT = Rule(
     name="metrics-export",
+    feature=FEATURE,
     file=STAT_LOGGERS,
     edits=(
-        add_import("from vllm._prefill.metrics import PolicyMetrics"),
-        Edit(
-            Action.APPEND,
-            "PrometheusStatLogger.__init__",
-            code="self.prefill_policy_metrics = PolicyMetrics(self)",
-        ),
-        Edit(
-            Action.INSERT_BEFORE,
-            "PrometheusStatLogger.record",
-            "if scheduler_stats is not None: ...",
-            """
-            if scheduler_stats is not None and scheduler_stats.prefill_policy:
-                self.prefill_policy_metrics.record(scheduler_stats.prefill_policy, engine_idx)
-            """,
-        ),
+        IMPORT_FRONT_END,
+        wrap(LOGGER_INIT, "prefill_front_end.logger_init"),
+        wrap(LOGGER_RECORD, "prefill_front_end.logger_record"),
     ),
     needs=(
-        Contains("PrometheusStatLogger.__init__", "self._gauge_cls"),
-        Contains("PrometheusStatLogger.__init__", "self._counter_cls"),
-        Contains("PrometheusStatLogger.__init__", "self._histogram_cls"),
-        Contains("PrometheusStatLogger.__init__", "self.vllm_config = vllm_config"),
-        Contains("PrometheusStatLogger.record", "engine_idx"),
+        Contains(LOGGER_INIT, "self._gauge_cls"),
+        Contains(LOGGER_INIT, "self._counter_cls"),
+        Contains(LOGGER_INIT, "self._histogram_cls"),
+        Contains(LOGGER_INIT, "self.vllm_config = vllm_config"),
+        Contains(LOGGER_RECORD, "scheduler_stats"),
+        Contains(LOGGER_RECORD, "engine_idx"),
     ),
 )

@@ -104,3 +104,5 @@ POLICY_FIELDS = (
         has_flag=False,
     ),
 )
+
+NEW_FIELDS = SLOT_FIELDS + POLICY_FIELDS

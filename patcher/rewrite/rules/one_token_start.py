@@ -5,13 +5,15 @@ for a decode, and then reads the recurrent state that another request left behin
 https://github.com/vllm-project/vllm/pull/51483
 """
 
-from patcher.rewrite.edits import SCHEDULE, SCHEDULER, Action, Contains, Edit, Rule
+from patcher.rewrite.edits import CORE, SCHEDULER, Contains, Rule
+from patcher.rewrite.rules.policy_hooks import INIT, before_admission
 
-HAS_OLD_RUNNER = Contains("Scheduler.__init__", "self.use_v2_model_runner = ...")
+# Stock is left alone once that runner is gone. A policy cuts alike on every release.
 # With nothing running, waiting would bring no larger chunk.
 GUARD = """
 if (
-    {condition}
+    self.has_mamba_layers
+    and (hasattr(self, "use_v2_model_runner") or self.prefill_policy is not None)
     and num_computed_tokens == 0
     and num_new_tokens < request.num_tokens
 ):
@@ -23,22 +25,10 @@ if (
         break
 """
 
-
-def _guard(condition: str, when: Contains | None = None, unless: Contains | None = None) -> Edit:
-    code = GUARD.format(condition=condition)
-    return Edit(Action.INSERT_BEFORE, SCHEDULE, "limit_lookahead_tokens = ...", code, when, unless)
-
-
 RULE = Rule(
     name="one-token-start",
+    feature=CORE,
     file=SCHEDULER,
-    edits=(
-        _guard("self.has_mamba_layers", when=HAS_OLD_RUNNER),
-        # Stock is left alone once that runner is gone. A policy cuts alike on every release.
-        _guard("self.has_mamba_layers and self.prefill_policy is not None", unless=HAS_OLD_RUNNER),
-    ),
-    needs=(
-        Contains("Scheduler.__init__", "self.has_mamba_layers"),
-        Contains("Scheduler.__init__", "self.num_spec_tokens"),
-    ),
+    edits=(before_admission(GUARD),),
+    needs=(Contains(INIT, "self.has_mamba_layers"), Contains(INIT, "self.num_spec_tokens")),
 )

@@ -5,10 +5,12 @@ the next request. A policy passes requests over far more often.
 https://github.com/vllm-project/vllm/blob/v0.27.1/vllm/v1/core/sched/scheduler.py
 """
 
-from patcher.rewrite.edits import SCHEDULE, SCHEDULER, Action, Contains, Edit, Rule
+from patcher.rewrite.edits import CORE, SCHEDULE, SCHEDULER, Action, Contains, Edit, Rule
 
 RULE = Rule(
     name="priority-preemption",
+    feature=CORE,
+    fixed_in="0.28.0",
     file=SCHEDULER,
     edits=(
         Edit(
@@ -25,5 +27,5 @@ RULE = Rule(
             """,
         ),
     ),
-    upstream=Contains(SCHEDULE, "if victim_index < req_index: ..."),
+    upstream=(Contains(SCHEDULE, "if victim_index < req_index: ..."),),
 )

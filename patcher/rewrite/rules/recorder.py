@@ -5,56 +5,36 @@ https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/v1/core/sched/scheduler.p
 
 from patcher.rewrite.edits import (
     ENGINE_ARGS,
-    SCHEDULE,
     SCHEDULER,
     Action,
     Contains,
     Edit,
     Rule,
     add_import,
+    wrap,
 )
 
+FEATURE = "recorder"
 INIT = "Scheduler.__init__"
 
-
-def _hook(scope: str, before: str, call: str) -> Edit:
-    code = f"if self.trace_recorder is not None:\n    self.trace_recorder.{call}"
-    return Edit(Action.INSERT_BEFORE, scope, before, code)
-
-
+# The core's wrappers tell it of arrivals and steps.
 HOOKS = Rule(
     name="recorder-hooks",
+    feature=FEATURE,
     file=SCHEDULER,
     edits=(
-        add_import("from vllm._prefill.recorder.hooks import build_recorder"),
-        Edit(
-            Action.APPEND,
-            INIT,
-            code="self.trace_recorder = build_recorder(self, hash_block_size, logger)",
-        ),
-        _hook(
-            "Scheduler.add_request",
-            "self.requests[request.request_id] = request",
-            "arrived(request)",
-        ),
-        _hook(SCHEDULE, "return scheduler_output", "scheduled(scheduler_output)"),
-        _hook(
-            "Scheduler.update_from_output",
-            "return engine_core_outputs",
-            "step_done(scheduler_output)",
-        ),
-        _hook("Scheduler._free_request", "assert request.is_finished()", "finished(request)"),
-        _hook("Scheduler.shutdown", "if self.kv_event_publisher: ...", "close()"),
+        wrap("Scheduler._free_request", "prefill_hooks.free_request"),
+        wrap("Scheduler.shutdown", "prefill_hooks.shutdown"),
     ),
     needs=(
         Contains(INIT, "hash_block_size = block_size"),
         Contains(INIT, "self.kv_cache_config = kv_cache_config"),
-        Contains(SCHEDULE, "self._update_after_schedule(scheduler_output)"),
     ),
 )
 
 SETUP = Rule(
     name="recorder-setup",
+    feature=FEATURE,
     file=ENGINE_ARGS,
     edits=(
         add_import("from vllm._prefill.recorder.header import pass_to_engines"),

@@ -1,39 +1,34 @@
-"""Carries the policy's refusal of a new request from the scheduler to the client, in four files.
+"""Carries the policy's refusal of a new request from the scheduler to the client, in five files.
 
 https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/v1/engine/async_llm.py
 """
 
-from patcher.rewrite.edits import SCHEDULER, Action, Contains, Edit, Rule, add_import
+from patcher.rewrite.edits import (
+    IMPORT_FRONT_END,
+    IMPORT_HOOKS,
+    SCHEDULER,
+    Action,
+    Contains,
+    Edit,
+    Rule,
+)
+from patcher.rewrite.rules.request_targets import before_handling, router
 
-IMPORT_GATE = "from vllm._prefill import api_gate as prefill_gate"
+FEATURE = "refusals"
 OUTPUT_HANDLER = "AsyncLLM._run_output_handler"
+REGISTER = "register_generate_api_routers"
 
+# The core's wrapper of add_request makes the decision.
 DECIDE = Rule(
     name="refusal-decide",
+    feature=FEATURE,
     file=SCHEDULER,
     edits=(
-        add_import("from vllm._prefill.api_verdict import Refusals"),
-        Edit(
-            Action.APPEND,
-            "Scheduler.__init__",
-            code="self.prefill_refusals = Refusals(self, RequestStatus.FINISHED_ERROR)",
-        ),
-        Edit(
-            Action.INSERT_BEFORE,
-            "Scheduler.add_request",
-            "if request.resumable: ...",
-            """
-            if self.prefill_refusals.refuses(request):
-                if self.trace_recorder is not None:
-                    self.trace_recorder.refused(request)
-                return
-            """,
-        ),
         Edit(
             Action.INSERT_BEFORE,
             "Scheduler.update_from_output",
             "engine_core_outputs = ...",
-            "self.prefill_refusals.report(outputs, EngineCoreOutput)",
+            "prefill_hooks.report_refusals(self, outputs, EngineCoreOutput)",
         ),
     ),
     needs=(
@@ -45,15 +40,16 @@ DECIDE = Rule(
 
 SEND = Rule(
     name="refusal-send",
+    feature=FEATURE,
     file="v1/engine/core.py",
     edits=(
-        add_import("from vllm._prefill.api_verdict import verdict_for_api_server"),
+        IMPORT_HOOKS,
         Edit(
             Action.INSERT_AFTER,
             "EngineCoreProc._handle_client_request",
             "self.add_request(req, request_wave)",
             """
-            if verdict := verdict_for_api_server(req):
+            if verdict := prefill_hooks.verdict_for_api_server(req):
                 outputs = [EngineCoreOutput(req.request_id, [], stop_reason=verdict)]
                 self.output_queue.put_nowait((req.client_index, EngineCoreOutputs(outputs=outputs)))
             """,
@@ -64,21 +60,22 @@ SEND = Rule(
 
 RECEIVE = Rule(
     name="refusal-receive",
+    feature=FEATURE,
     file="v1/engine/async_llm.py",
     edits=(
-        add_import(IMPORT_GATE),
+        IMPORT_FRONT_END,
         Edit(
             Action.INSERT_AFTER,
             "AsyncLLM.add_request",
             "self.input_processor.assign_request_id(request)",
-            "prefill_gate.mark(request)",
+            "prefill_front_end.mark(request)",
         ),
         Edit(
             Action.INSERT_AFTER,
             f"{OUTPUT_HANDLER}.output_handler",
             "outputs = await engine_core.get_output_async()",
             """
-            if await prefill_gate.take_verdict(outputs, output_processor, engine_core):
+            if await prefill_front_end.take_verdict(outputs, output_processor, engine_core):
                 continue
             """,
         ),
@@ -86,14 +83,25 @@ RECEIVE = Rule(
     needs=(Contains(OUTPUT_HANDLER, "output_processor = self.output_processor"),),
 )
 
-ANSWER = Rule(
-    name="refusal-answer",
-    file="entrypoints/generate/api_router.py",
+BACKGROUND = Rule(
+    name="refusal-background",
+    feature=FEATURE,
+    file=router("responses"),
     edits=(
-        Edit(
-            Action.APPEND,
-            "register_generate_api_routers",
-            code=f"{IMPORT_GATE}\n\nprefill_gate.install(app)",
+        IMPORT_FRONT_END,
+        before_handling(
+            "create_responses", "if request.background:\n    prefill_front_end.never_refuse()"
         ),
     ),
+)
+
+ANSWER = Rule(
+    name="refusal-answer",
+    feature=FEATURE,
+    file="entrypoints/generate/api_router.py",
+    edits=(
+        IMPORT_FRONT_END,
+        Edit(Action.APPEND, REGISTER, code="prefill_front_end.install(app)"),
+    ),
+    needs=(Contains(REGISTER, "app"),),
 )

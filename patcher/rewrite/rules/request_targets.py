@@ -3,31 +3,25 @@
 https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/entrypoints/openai/completion/api_router.py
 """
 
-from patcher.rewrite.edits import Action, Edit, Rule, add_import
+from patcher.rewrite.edits import IMPORT_FRONT_END, Action, Edit, Rule
 
 
-def _rule(name: str, folder: str, handler: str, *more: Edit) -> Rule:
-    call = Edit(
-        Action.INSERT_BEFORE,
-        handler,
-        f"generator = await handler.{handler}(request, raw_request)",
-        "gather_targets(request, raw_request.headers)",
+def router(folder: str) -> str:
+    return f"entrypoints/openai/{folder}/api_router.py"
+
+
+def before_handling(handler: str, code: str) -> Edit:
+    anchor = f"_ = await handler.{handler}(request, raw_request)"
+    return Edit(Action.INSERT_BEFORE, handler, anchor, code)
+
+
+def _rule(name: str, folder: str, handler: str) -> Rule:
+    call = before_handling(
+        handler, "prefill_front_end.gather_targets(request, raw_request.headers)"
     )
-    edits = (add_import("from vllm._prefill.api_targets import gather_targets"), call, *more)
-    return Rule(f"targets-{name}", f"entrypoints/openai/{folder}/api_router.py", edits)
+    return Rule(f"targets-{name}", "request-targets", router(folder), (IMPORT_FRONT_END, call))
 
 
 COMPLETIONS = _rule("completions", "completion", "create_completion")
 CHAT = _rule("chat", "chat_completion", "create_chat_completion")
-RESPONSES = _rule(
-    "responses",
-    "responses",
-    "create_responses",
-    add_import("from vllm._prefill import api_gate as prefill_gate"),
-    Edit(
-        Action.INSERT_AFTER,
-        "create_responses",
-        "handler = responses(raw_request)",
-        "if request.background:\n    prefill_gate.never_refuse()",
-    ),
-)
+RESPONSES = _rule("responses", "responses", "create_responses")

@@ -9,6 +9,8 @@ from patcher.rewrite.edits import OLD_MODEL_RUNNER, Action, Edit, Rule
 
 RULE = Rule(
     name="seeded-on-cpu",
+    feature="seeded-on-cpu",
+    fixed_in="0.34.0",
     file=OLD_MODEL_RUNNER,
     edits=(
         Edit(

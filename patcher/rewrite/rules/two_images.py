@@ -5,7 +5,7 @@ for ever, as the image before it is never finished and so never leaves the cache
 https://github.com/vllm-project/vllm/issues/40707
 """
 
-from patcher.rewrite.edits import SCHEDULE, SCHEDULER, Action, Contains, Edit, Rule
+from patcher.rewrite.edits import CORE, SCHEDULE, SCHEDULER, Action, Contains, Edit, Rule
 
 SPLIT = "Scheduler._mamba_block_aligned_split"
 FIRST_STATEMENT = (
@@ -14,6 +14,8 @@ FIRST_STATEMENT = (
 
 RULE = Rule(
     name="two-images",
+    feature=CORE,
+    fixed_in="0.28.0",
     file=SCHEDULER,
     edits=(
         # A block's state is saved only by a chunk that ends with the block, so the chunk
@@ -41,9 +43,10 @@ RULE = Rule(
         ),
     ),
     needs=(Contains(SPLIT, "self.use_eagle"),),
-    upstream=Contains(
-        SCHEDULE,
-        """
+    upstream=(
+        Contains(
+            SCHEDULE,
+            """
         while ...:
             ...
             if self.need_mamba_block_aligned_split: ...
@@ -51,5 +54,6 @@ RULE = Rule(
             if request.has_encoder_inputs: ...
             ...
         """,
+        ),
     ),
 )

@@ -7,6 +7,8 @@ from patcher.rewrite.edits import SCHEDULE, SCHEDULER, Action, Contains, Edit, R
 
 RULE = Rule(
     name="whole-prompt-encoder",
+    feature="whole-prompt-encoder",
+    fixed_in="0.34.0",
     file=SCHEDULER,
     edits=(
         # No tokens is vLLM's own signal to defer, and it then keeps the old compute budget.
@@ -26,12 +28,14 @@ RULE = Rule(
             """,
         ),
     ),
-    upstream=Contains(
-        SCHEDULE,
-        """
-        if ... and num_new_tokens < request.num_tokens - num_computed_tokens:
-            self.encoder_cache_manager.free(request)
-            num_new_tokens = 0
-        """,
+    upstream=(
+        Contains(
+            SCHEDULE,
+            """
+            if ... and num_new_tokens < request.num_tokens - num_computed_tokens:
+                ...
+                num_new_tokens = 0
+            """,
+        ),
     ),
 )

@@ -7,6 +7,8 @@ from patcher.rewrite.edits import SCHEDULE, SCHEDULER, Action, Contains, Edit, R
 
 RULE = Rule(
     name="whole-prompt-threshold",
+    feature="whole-prompt-threshold",
+    fixed_in="0.34.0",
     file=SCHEDULER,
     edits=(
         # Here and not in the config: vLLM can switch chunking off after validating it.
@@ -20,12 +22,18 @@ RULE = Rule(
             """,
         ),
     ),
-    upstream=Contains(
-        SCHEDULE,
-        """
+    upstream=(
+        Contains(
+            SCHEDULE,
+            """
         long_prefill_token_threshold = (
             ... if self.scheduler_config.enable_chunked_prefill and ... else 0
         )
         """,
+        ),
+        Contains(
+            "Scheduler._effective_long_prefill_threshold",
+            "not scheduler_config.enable_chunked_prefill",
+        ),
     ),
 )
