@@ -11,7 +11,7 @@ gpu_venv = build/gpu-$(VLLM)
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test test-server lint matrix properties regret bench bench-speed bench-server bench-gpu
+.PHONY: help setup demo test test-server lint matrix properties faults regret bench bench-speed bench-server bench-gpu
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -51,6 +51,10 @@ properties: $(ready) ## Search EXAMPLES random scenarios on release VLLM
 	$(bin)/python -m pytest tests/policy/on_vllm/test_properties.py \
 		--vllm $(VLLM) --examples $(EXAMPLES)
 
+faults: $(ready) ## Raise at 1,000 random points in our code, on the oldest and newest release
+	for release in 0.24.0 0.36.0; do $(bin)/python -m pytest tests/policy/on_vllm/test_fallback.py \
+		-k any_line -q -rP --show-capture=stdout --vllm $$release --examples 1000 || exit 1; done
+
 regret: $(ready) ## Check adaptive's bound against stock on 300 random set-ups, in modelled time
 	$(bin)/python -m benchmarks.regret $(ARGS)
 
@@ -60,6 +64,7 @@ bench: $(ready) ## Compare the policies with the best stock settings, in modelle
 bench-speed: $(ready) ## Time the patcher, the scheduler and the simulator
 	$(bin)/python -m benchmarks.patching
 	$(bin)/python -m benchmarks.scheduler_cpu $(VLLM)
+	$(bin)/python -m benchmarks.guard_cpu $(VLLM)
 	$(bin)/python -m benchmarks.sessions_cpu
 	$(bin)/python -m benchmarks.recorder_cpu $(VLLM)
 	$(bin)/python -m benchmarks.simulator_speed $(ARGS)

@@ -59,7 +59,7 @@ def measure(folder: str, clients: int, prompt: int, shared: int, output: int) ->
         options = {"record_trace": folder} if name == "recorder" else {}
         config = build_config(shape, async_scheduling=True, max_num_seqs=256, **options)
         engines[name] = Engine(shape, config, collect_stats=True)
-    recorder = engines["recorder"].scheduler.trace_recorder
+    recorder = engines["recorder"].guard.recorder
     recorder.close()  # Its thread ends; its work is done below, once a modelled second.
     watches["scheduler"].watch("all", engines["scheduler"].scheduler, SCHEDULER_CALLS)
     watches["recorder"].watch("hooks", recorder, HOOKS)

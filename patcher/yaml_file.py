@@ -41,5 +41,5 @@ def _read(path: Path, where: str, parse: Callable[[io.BytesIO], Any]) -> Any:
         raise UserError(f"{where} cannot be read: {error.strerror}") from None
     except RecursionError:
         raise UserError(f"{where} is not valid YAML: it is nested too deeply") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, OverflowError, ValueError) as error:
         raise UserError(f"{where} is not valid YAML: {error}") from None

@@ -1,16 +1,12 @@
 """A process can import only one vLLM, so the tests that import it run once per release."""
 
 import gc
-import subprocess
 from pathlib import Path
-
-import pytest
 
 from patcher.engine.activate import activate
 from patcher.engine.trees import patched_tree
 from patcher.engine.wheels import stock_tree
 
-FIRST_RELEASE = "887602f"
 ON_VLLM = Path(__file__).parent / "policy" / "on_vllm"
 
 
@@ -33,14 +29,3 @@ def pytest_collection_finish():
 
 def pytest_ignore_collect(collection_path, config):
     return (collection_path == ON_VLLM and not config.getoption("--vllm")) or None
-
-
-@pytest.fixture(scope="session")
-def first_release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first-release")
-    command = ["git", "archive", FIRST_RELEASE, "patcher"]
-    archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs a clone whose history holds {FIRST_RELEASE}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    return folder

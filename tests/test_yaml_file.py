@@ -12,9 +12,10 @@ from patcher.yaml_file import MAX_BYTES, read_nodes, read_values
         (b"#" * (MAX_BYTES + 1), "over 1 MiB"),
         (b'key: "secret', "not valid YAML"),
         (b"a: \xff", "not valid YAML"),
+        (rb'a: "\UFFFFFFFF"', "not valid YAML"),
         (None, "cannot be read: No such file"),
     ],
-    ids=["deep", "large", "unclosed", "bytes", "missing"],
+    ids=["deep", "large", "unclosed", "bytes", "escape", "missing"],
 )
 def test_a_bad_file_is_named_and_not_quoted(tmp_path, read, content, message):
     if content:

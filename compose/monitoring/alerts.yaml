@@ -2,6 +2,11 @@
 groups:
   - name: vllm-prefill
     rules:
+      - alert: PrefillFellBack
+        expr: vllm:prefill_policy_fallbacks_total > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} still serves, but a part of vllm-prefill failed ({{ $labels.cause }}). Its log has the traceback. Restart it to clear this."
       - alert: PrefillTargetsMissed
         expr: |
           sum by (model_name, target) (rate(vllm:prefill_policy_targets_total{class="default", outcome="missed"}[5m]))

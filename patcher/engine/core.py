@@ -84,11 +84,21 @@ class Engine:
         executor = type("Executor", (NoModelExecutor,), model)
         self._core = engine_core.EngineCore(config, executor, collect_stats)
         self.scheduler = self._core.scheduler
-        self.policy = getattr(self.scheduler, "prefill_policy", None)
+        self.guard = getattr(self.scheduler, "prefill_guard", None)
+        if self.guard:
+            # A fallback would hide a bug, and pass stock's times off as the policy's.
+            self.guard.faults.is_strict = True
+            if self.guard.faults:
+                raise RuntimeError("the policy or the recorder failed to start; the log says why")
         # Above 1 under async scheduling and pipeline parallelism.
         self.max_in_flight: int = config.max_concurrent_batches
         self.in_flight: deque[Batch] = deque()
         self._pools = config.model_config.runner_type == "pooling"
+
+    @property
+    def policy(self) -> Any:
+        guarded = getattr(self.scheduler, "prefill_policy", None)
+        return guarded and guarded.policy
 
     def add(self, request_id: str, prompt: list[int], max_tokens: int, **fields: Any) -> Any:
         """`fields` are those of vLLM's `Request`, and the sampling parameters' `extra_args`."""

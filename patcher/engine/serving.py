@@ -18,6 +18,7 @@ from patcher.engine.shape import engine_environment
 from patcher.engine.wheels import cached, download
 from patcher.errors import UserError
 from patcher.knobs.table import KNOBS
+from patcher.policy.guard.faults import MARK
 
 REPOSITORY = Path(__file__).parents[2]
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,7 +91,12 @@ class Server:
 
 @contextlib.contextmanager
 def serving(
-    tree: Path, command: Sequence[str | Path], folder: Path, **variables: str
+    tree: Path,
+    command: Sequence[str | Path],
+    folder: Path,
+    *,
+    may_fall_back: bool = False,
+    **variables: str,
 ) -> Iterator[Server]:
     """Runs `command` on the vLLM in `tree`, with no knobs but `variables`. Logs to `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -117,6 +123,8 @@ def serving(
     try:
         server.wait_until(is_up, _START_UP_S)
         yield server
+        if MARK in server.log and not may_fall_back:
+            raise server.failure("fell back to stock")
     finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -14,6 +14,12 @@ FLEX = "flex"
 TIERS = ("auto", "default", FLEX, "scale", "priority")
 
 
+class BadTarget(ValueError):
+    def __init__(self, name: str, expected: str) -> None:
+        super().__init__(f"{name} must be {expected}.")
+        self.name = name
+
+
 def gather_targets(body: Any, headers: Mapping[str, str]) -> None:
     """A header overrides the body, since it is what a gateway sets."""
     given = body.vllm_xargs or {}
@@ -25,7 +31,7 @@ def gather_targets(body: Any, headers: Mapping[str, str]) -> None:
             if name in headers:
                 found[target] = _milliseconds(headers[name], name)
     if given.get(TIER, FLEX) not in TIERS:
-        raise _bad_request(f"vllm_xargs.{TIER}", f"one of {', '.join(TIERS)}")
+        raise BadTarget(f"vllm_xargs.{TIER}", f"one of {', '.join(TIERS)}")
     if getattr(body, TIER, None) == FLEX:
         found[TIER] = FLEX
     if found:
@@ -38,12 +44,5 @@ def _milliseconds(value: Any, name: str) -> float:
     except (TypeError, ValueError, OverflowError):
         milliseconds = math.nan
     if not 0 < milliseconds < math.inf:
-        raise _bad_request(name, "a number of milliseconds above 0")
+        raise BadTarget(name, "a number of milliseconds above 0")
     return milliseconds
-
-
-def _bad_request(name: str, expected: str) -> Exception:
-    from vllm.exceptions import VLLMValidationError
-
-    error: Exception = VLLMValidationError(f"{name} must be {expected}.", parameter=name)
-    return error

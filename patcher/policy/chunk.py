@@ -1,5 +1,6 @@
 """A prompt's part of one step, and the places where it may end."""
 
+import math
 from dataclasses import dataclass
 
 from .compat import Release, Request, Scheduler
@@ -52,9 +53,12 @@ class Alignment:
         self._aligned = scheduler.need_mamba_block_aligned_split
         block: int = scheduler.cache_config.block_size
         # vLLM itself steps through a block that is wider than the budget.
-        self._block = block if self._aligned and block <= self._budget else 1
+        block = block if self._aligned and block <= self._budget else 1
+        self._block = math.lcm(block, release.chunk_alignment)
         self._whole_images: bool = scheduler.scheduler_config.disable_chunked_mm_input
         self._lookahead = release.lookahead
+        # The fewest tokens that a chunk may leave. Under an alignment, one would pass for a decode.
+        self._least_tail = max(release.lookahead, 2 * (release.chunk_alignment > 1))
 
     def empty_chunk(self, request: Request, start: int, running: bool) -> Chunk:
         attempt = attempt_of(request)
@@ -71,7 +75,7 @@ class Alignment:
             usable = self._scheduler._mamba_block_aligned_split(request, left, hit) or left
             if start < attempt.hit.checkpoint:
                 usable = min(usable, attempt.hit.checkpoint - start)
-        spans = self._spans(request) if self._whole_images or self._lookahead > 1 else ()
+        spans = self._spans(request) if self._whole_images or self._least_tail > 1 else ()
         return Chunk(request, attempt, running, start, left, usable, self._block, spans)
 
     def _window(self, start: int) -> int:
@@ -86,8 +90,8 @@ class Alignment:
         if self._whole_images:
             positions = (feature.mm_position for feature in request.mm_features)
             spans = [(at.offset - self._lookahead, at.offset + at.length) for at in positions]
-        if self._lookahead > 1:
-            spans.append((request.num_tokens - self._lookahead, request.num_tokens))
+        if self._least_tail > 1:
+            spans.append((request.num_tokens - self._least_tail, request.num_tokens))
         next_starts = [low for low, _ in spans[1:]] + [request.num_tokens]
         trimmed = (
             (low, min(high, cut)) for (low, high), cut in zip(spans, next_starts, strict=False)

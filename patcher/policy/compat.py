@@ -7,7 +7,9 @@ from typing import Any, Protocol
 
 class Request(Protocol):
     request_id: str
+    client_index: int
     status: Any
+    stop_reason: Any
     priority: int
     arrival_time: float
     max_tokens: int
@@ -32,6 +34,8 @@ class Request(Protocol):
     @property
     def num_tokens_with_spec(self) -> int: ...
 
+    def is_finished(self) -> bool: ...
+
     def __hash__(self) -> int: ...
 
 
@@ -47,6 +51,7 @@ class Scheduler(Protocol):
     running: list[Request]
     requests: dict[str, Request]
     finished_req_ids: set[str]
+    finished_req_ids_dict: Any
     finished_recving_kv_req_ids: set[str]
     current_step: int
     block_size: int
@@ -58,7 +63,6 @@ class Scheduler(Protocol):
     need_mamba_block_aligned_split: bool
     # Ours.
     prefill_policy: Any
-    trace_recorder: Any
 
     def _is_blocked_waiting_status(self, status: Any) -> bool: ...
 
@@ -81,13 +85,10 @@ class Release:
         self.max_sequences: int = _either(scheduler, "max_num_active_reqs", "max_num_running_reqs")
         # How many tokens a speculative drafter reads past the end of a chunk.
         self.lookahead = int(_either(scheduler, "num_prefill_lookahead", "use_eagle"))
-        waiting = scheduler.waiting
-        # Found by type: their names and number change between releases.
-        self.other_queues: list[Any] = [
-            queue
-            for queue in vars(scheduler).values()
-            if type(queue) is type(waiting) and queue is not waiting
-        ]
+        # Hybrid models may take chunks only in multiples of this, to be deterministic.
+        self.chunk_alignment: int = getattr(scheduler, "prefill_chunk_alignment", 1)
+        # Those beside the policy's in which requests wait.
+        self.other_queues: list[Any] = []
         # Older releases put whatever they skip here. Newer ones put it back in `waiting`.
         self.skipped_queue: Any = getattr(scheduler, "skipped_waiting", ())
         self.hash_size: int = scheduler.kv_cache_manager.block_pool.hash_block_size
@@ -113,14 +114,8 @@ class Release:
         self._count_blocks = coordinator.get_num_blocks_to_allocate
         self._count_parameters = frozenset(inspect.signature(self._count_blocks).parameters)
 
-    def swap_queue(self, queue: Any) -> Any:
-        """Makes `queue` the scheduler's waiting queue, and returns the one that was."""
-        scheduler = self._scheduler
-        if hasattr(scheduler.waiting, "_queue"):  # a wrapper that tallies the queue for logging
-            previous, scheduler.waiting._queue = scheduler.waiting._queue, queue
-        else:
-            previous, scheduler.waiting = scheduler.waiting, queue
-        return previous
+    def put_back(self, requests: list[Request]) -> None:
+        self._scheduler.waiting.prepend_requests(requests)
 
     def state_blocks(self, chunks: int) -> int:
         """vLLM counts one recurrent state for a prompt. Each chunk in flight holds another."""
@@ -129,12 +124,6 @@ class Release:
     def takes_new_requests(self) -> bool:
         """False while the engine drains, as for a weight update."""
         return bool(self._scheduler._pause_state.name == "UNPAUSED")
-
-    def preempt(self, request: Request, now: float) -> None:
-        scheduler = self._scheduler
-        scheduler.running.remove(request)
-        drops = getattr(scheduler, "requires_kv_delivery", False)
-        scheduler._preempt_request(request, now, **{"drop_stale_output": True} if drops else {})
 
     def waiting_with_blocks(self) -> Iterator[Request]:
         """Requests whose KV is being loaded, or has been."""
@@ -156,6 +145,7 @@ class Release:
             "num_local_computed_tokens": hit,
             "apply_admission_cap": True,
             "prefill_end": max(request.num_prompt_tokens, request.num_tokens - 1),
+            "num_prompt_tokens": request.num_prompt_tokens,
         }
         taken = {name: arguments[name] for name in self._count_parameters & arguments.keys()}
         return int(self._count_blocks(**taken))

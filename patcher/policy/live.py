@@ -37,9 +37,6 @@ class LiveProfile:
     def has_changed(self) -> bool:
         return self.file.settled is not self._seen
 
-    def watch(self) -> None:
-        self.file.watch()
-
     def apply_first(self) -> None:
         """Nobody is writing it at start-up, so it need not prove that it is whole."""
         self.apply(must_look_whole=False)
@@ -55,8 +52,8 @@ class LiveProfile:
             knobs = self._knobs(values)
         except ValueError as why:
             raise Rejected(f"the live profile {self._path} {str(why).rstrip('.')}.") from None
-        for name in (*self._at_start, "long_prompt_tokens"):
-            setattr(self._scheduler.scheduler_config, name, getattr(knobs, name))
+        changed = {name: getattr(knobs, name) for name in (*self._at_start, "long_prompt_tokens")}
+        vars(self._scheduler.scheduler_config).update(changed)
         self._scheduler.max_num_scheduled_tokens = budget
 
     def _step_budget(self, values: dict[str, Value]) -> int:
@@ -114,4 +111,6 @@ def _least_budget(scheduler: Scheduler) -> int:
     if knobs.disable_chunked_mm_input or not knobs.enable_chunked_prefill:
         return int(knobs.max_num_batched_tokens)
     block = scheduler.cache_config.block_size if scheduler.need_mamba_block_aligned_split else 0
-    return int(max(block, knobs.max_num_seqs * (1 + scheduler.num_spec_tokens)))
+    decodes = knobs.max_num_seqs * (1 + scheduler.num_spec_tokens)
+    alignment = getattr(scheduler, "prefill_chunk_alignment", 1)
+    return int(max(block, decodes + alignment * (alignment > 1)))

@@ -45,9 +45,9 @@ class LiveFile:
             self.settled = found
         self._last = found
 
-    def watch(self) -> None:
-        arguments = (weakref.WeakMethod(self.poll),)
-        threading.Thread(target=_poll_while_alive, args=arguments, daemon=True).start()
+    def watch(self, on_failure: Callable[[Exception], None]) -> None:
+        self._on_failure = on_failure
+        threading.Thread(target=_poll_while_alive, args=[weakref.ref(self)], daemon=True).start()
 
     def _read(self) -> bytes | str:
         try:
@@ -57,10 +57,13 @@ class LiveFile:
             return f"cannot be read: {error.strerror}"
 
 
-def _poll_while_alive(reference: weakref.WeakMethod[Callable[[], None]]) -> None:
-    while poll := reference():
-        poll()
-        del poll
+def _poll_while_alive(reference: weakref.ref[LiveFile]) -> None:
+    while file := reference():
+        try:
+            file.poll()
+        except Exception as error:
+            file._on_failure(error)
+        del file
         time.sleep(_POLL_S)
 
 
@@ -72,7 +75,8 @@ def parse(content: bytes | str) -> dict[str, Value]:
         raise ValueError(f"is larger than {_LARGEST_FILE:,} bytes")
     try:
         root = yaml.compose(content, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:
+        # The last two come from escapes that name no character.
         raise ValueError(f"is not valid YAML: {' '.join(str(error).split())}") from None
     pairs = root.value if isinstance(root, yaml.MappingNode) else [(root, root)] if root else []
     values: dict[str, Value] = {}

@@ -9,6 +9,7 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+from .config import POLICIES
 from .reasons import Growth, Reason
 
 PREFIX = "vllm:prefill_policy_"
@@ -52,6 +53,10 @@ COUNTERS = {
     ),
     "refusals": Series("Requests refused for overload.", {"class": _CLASSES}),
     "live_changes": Series("Changes of the live profile.", {"outcome": ("applied", "rejected")}),
+    "fallbacks": Series(
+        "Times that a part failed and was switched off.",
+        {"cause": ("policy", "stall", "recorder", "metrics", "live_profile", "front_end")},
+    ),
     "lost_trace_records": Series("Records that the recorder could not write."),
 }
 HISTOGRAMS = {
@@ -59,6 +64,9 @@ HISTOGRAMS = {
         "From reaching the scheduler to the first token.", {"prompt_tokens_up_to": ()}
     ),
 }
+
+AT_REST = {name: 0.0 for name, series in GAUGES.items() if not series.labels}
+UNDER_STOCK = {f"active/{name}": float(name == "stock") for name in POLICIES}
 
 
 class PolicyMetrics:

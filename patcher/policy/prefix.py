@@ -144,7 +144,9 @@ class PrefixCache:
         return self._scheduler._request_remaining_blocks(request) - in_use
 
     def _readable(self, request: Request) -> int:
-        return longest_readable_hit(request) if self._manager.enable_caching else 0
+        if not self._manager.enable_caching:
+            return 0
+        return max(0, longest_readable_hit(request) - (self._release.chunk_alignment > 1))
 
     def _find_hit(self, request: Request) -> Any:
         coordinator = self._manager.coordinator

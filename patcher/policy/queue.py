@@ -1,9 +1,8 @@
-"""vLLM's waiting queue, kept in policy order so that a step never has to walk it."""
+"""The waiting requests, kept in policy order so that a step never has to walk it."""
 
-import heapq
 import itertools
 from bisect import bisect_left, insort
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,7 +38,7 @@ class Hold:
 
 
 class WaitingQueue:
-    """A RequestQueue. Each request is in a lane, in a hold's lane, or in the step's batch."""
+    """Each request is in a lane, in a hold's lane, or in the step's batch."""
 
     def __init__(
         self,
@@ -54,8 +53,6 @@ class WaitingQueue:
         self._position = position
         self._where: dict[Request, tuple[Lane, Position] | None] = {}
         self._places = itertools.count(1)
-        # While vLLM admits, the queue shows it only the request that is on offer.
-        self._offer: list[Request] | None = None
 
     def add_request(self, request: Request) -> None:
         self._enter(request, next(self._places))
@@ -72,18 +69,6 @@ class WaitingQueue:
             else:
                 self.add_request(request)
 
-    def peek_request(self) -> Request:
-        if self._offer:
-            return self._offer[0]
-        for request in self:
-            return request
-        raise IndexError("peek from an empty queue")
-
-    def pop_request(self) -> Request:
-        request = self._offer.pop() if self._offer else self.peek_request()
-        self.remove_request(request)
-        return request
-
     def remove_request(self, request: Request) -> None:
         self.take(request)
         del self._where[request]
@@ -96,27 +81,16 @@ class WaitingQueue:
         self.holds = {name: hold for name, hold in self.holds.items() if hold.lane}
 
     def __bool__(self) -> bool:
-        return bool(self._where if self._offer is None else self._offer)
+        return bool(self._where)
 
     def __len__(self) -> int:
         return len(self._where)
-
-    def __iter__(self) -> Iterator[Request]:
-        yield from (request for request, where in self._where.items() if where is None)
-        lanes = (*self.lanes, *(hold.lane for hold in self.holds.values()))
-        yield from (request for _, request in heapq.merge(*lanes))
 
     def __contains__(self, request: Request) -> bool:
         return request in self._where
 
     def give_place(self, request: Request) -> None:
         attempt_of(request).place = next(self._places)
-
-    def offer(self, request: Request | None) -> None:
-        self._offer = [] if request is None else [request]
-
-    def end_offers(self) -> None:
-        self._offer = None
 
     def take(self, request: Request) -> None:
         """Takes a request out of its lane, for the batch. It still counts as waiting."""

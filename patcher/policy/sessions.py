@@ -102,7 +102,10 @@ class Sessions:
 
     def note_finished(self, request_ids: Iterable[str], now: float) -> None:
         for request_id in request_ids:
-            if (turn := self._unfinished.pop(request_id, None)) and (request := turn.request):
+            turn = self._unfinished.get(request_id)
+            # A client may have sent the id again.
+            if turn and (request := turn.request) and request.is_finished():
+                del self._unfinished[request_id]
                 turn.request = None
                 self._remember(turn, request, now)
 

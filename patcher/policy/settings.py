@@ -4,10 +4,10 @@
 """
 
 import math
-from logging import Logger
 from typing import Any
 
-from .support import obstacle, steps_in_lock_step
+from .log import logger
+from .support import dead_knob, obstacle, steps_in_lock_step, uses_rust_front_end
 
 # Each policy's knobs, with the values that mean "off".
 SLOTS_OFF: dict[str, Any] = {"max_num_partial_prefills": 1, "max_long_partial_prefills": 1}
@@ -30,23 +30,23 @@ def policy_name(knobs: Any) -> str:
     return "slots" if knobs.max_num_partial_prefills > 1 else "stock"
 
 
-def yield_to_model(engine_args: Any, model_config: Any, logger: Logger) -> None:
+def yield_to_model(engine_args: Any, model_config: Any) -> None:
     model_length = model_config.max_model_len
     if not engine_args.enable_chunked_prefill:
         why = "chunked prefill is off, so prompts cannot be split"
-        _fall_back(engine_args, why, logger)
-        _yield(engine_args, _THRESHOLD, 0, why, logger)
+        _fall_back(engine_args, why)
+        _yield(engine_args, _THRESHOLD, 0, why)
         if engine_args.max_num_batched_tokens < model_length:
-            _yield(engine_args, "max_num_batched_tokens", model_length, why, logger)
+            _yield(engine_args, "max_num_batched_tokens", model_length, why)
     if engine_args.long_prefill_token_threshold > model_length:
-        _yield(engine_args, _THRESHOLD, model_length, "that is the model length", logger)
+        _yield(engine_args, _THRESHOLD, model_length, "that is the model length")
     if _from_profile(engine_args, "max_num_batched_tokens") and model_config.is_multimodal_model:
         whole_items = engine_args.disable_chunked_mm_input or model_config.is_encoder_decoder
         if whole_items or model_config.is_mm_prefix_lm:
             tokens, modality = engine_args._get_min_mm_batched_tokens(model_config) or (0, "")
             if engine_args.max_num_batched_tokens < tokens:
                 why = f"one {modality} input must fit in a step"
-                _yield(engine_args, "max_num_batched_tokens", tokens, why, logger)
+                _yield(engine_args, "max_num_batched_tokens", tokens, why)
 
 
 def settle(config: Any, model_length: int) -> None:
@@ -92,7 +92,7 @@ def _check_adaptive(config: Any) -> None:
         )
 
 
-def check_supported(vllm_config: Any, logger: Logger) -> None:
+def check_supported(vllm_config: Any) -> None:
     """At start-up, where a policy that a profile chose gives way to stock."""
     config = vllm_config.scheduler_config
     backend = vllm_config.parallel_config.distributed_executor_backend
@@ -102,8 +102,15 @@ def check_supported(vllm_config: Any, logger: Logger) -> None:
             "every rank must schedule alike, and they would not switch in the same step."
         )
     _check_lock_step(vllm_config)
+    if why := dead_knob(config):
+        raise ValueError(f"vllm-prefill: {why}.")
+    if policy_name(config) != "stock" and uses_rust_front_end():
+        logger.warning(
+            "vllm-prefill: vLLM's Rust front end reads no target headers, and publishes none of "
+            "the policy's metrics. VLLM_USE_RUST_FRONTEND=0 brings both back."
+        )
     if policy_name(config) != "stock" and (why := obstacle(vllm_config)):
-        _fall_back(config, why, logger)
+        _fall_back(config, why)
         if not _from_profile(config, _THRESHOLD):
             config.long_prefill_token_threshold = config.long_prompt_tokens
         config.long_prompt_tokens = 0
@@ -113,6 +120,8 @@ def check_policy(vllm_config: Any) -> None:
     """For a live change, which is refused instead."""
     _check_lock_step(vllm_config)
     config = vllm_config.scheduler_config
+    if why := dead_knob(config):
+        raise ValueError(why)
     if policy_name(config) != "stock" and (why := obstacle(vllm_config)):
         raise ValueError(f"the {policy_name(config)} policy cannot run here: {why}.")
 
@@ -127,13 +136,13 @@ def _check_lock_step(vllm_config: Any) -> None:
         )
 
 
-def _fall_back(knobs: Any, why: str, logger: Logger) -> None:
+def _fall_back(knobs: Any, why: str) -> None:
     """Turns off a policy that a profile chose, and refuses one that the user chose."""
     turned_on = [name for name, off in _POLICY_SWITCHES.items() if getattr(knobs, name) != off]
     if not all(_from_profile(knobs, name) for name in turned_on):
         raise ValueError(_refusal(knobs, why))
     for name in turned_on:
-        _yield(knobs, name, _POLICY_SWITCHES[name], why, logger)
+        _yield(knobs, name, _POLICY_SWITCHES[name], why)
 
 
 def _refusal(knobs: Any, why: str) -> str:
@@ -144,7 +153,7 @@ def _refusal(knobs: Any, why: str) -> str:
     )
 
 
-def _yield(knobs: Any, name: str, value: object, why: str, logger: Logger) -> None:
+def _yield(knobs: Any, name: str, value: object, why: str) -> None:
     if _from_profile(knobs, name) and (old := getattr(knobs, name)) != value:
         logger.warning("vllm-prefill: the profile's %s=%s becomes %s: %s.", name, old, value, why)
         setattr(knobs, name, value)

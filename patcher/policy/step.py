@@ -64,17 +64,17 @@ class Step:
         chunk = self._chunks.get(request)
         return min(num_new_tokens, chunk.num_new_tokens) if chunk else 0
 
-    def offer_next(self) -> bool:
+    def next_offer(self) -> Request | None:
         offers, others = self._offers, any(self._parts.waiting.other_queues)
         if offers and offers[0] not in self._queue:
             offers.popleft()
         # vLLM visits its other queues first.
         if not (offers or others) and self._fell_short():
             self._plan_again()
-        self._queue.offer(offers[0] if offers else None)
-        if offers:
-            self._offered.add(offers[0])
-        return bool(offers or others)
+        if not offers:
+            return None
+        self._offered.add(offers[0])
+        return offers[0]
 
     def first_chunk(self, request: Request, computed: int, num_new_tokens: int) -> int:
         # Here, as vLLM may round a chunk that was planned on a larger hit down to nothing.

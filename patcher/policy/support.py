@@ -1,8 +1,10 @@
 """The set-ups in which a policy cannot be made right."""
 
+import sys
 from typing import Any
 
 from .compat import has_bounded_replay, has_cache_aware_window
+from .features import IN_THE_PYTHON_FRONT_END, LEFT_OUT, NEEDS
 
 _PACKAGE = "vllm.v1.core.sched"
 # Reviewed, and known not to assume stock's chunks. PrefixLM runs with chunking off.
@@ -20,6 +22,28 @@ def steps_in_lock_step(vllm_config: Any) -> bool:
     return bool(
         vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
     )
+
+
+def uses_rust_front_end() -> bool:
+    """Where vLLM chooses by itself, it writes its choice here before it builds the engine."""
+    return bool(getattr(sys.modules["vllm.envs"], "VLLM_USE_RUST_FRONTEND", False))
+
+
+def dead_knob(config: Any) -> str | None:
+    """Says which knob is set that could not work here, if one is."""
+    for knob, feature in NEEDS.items():
+        name = f"--{knob.replace('_', '-')} ({knob.upper()})"
+        if getattr(config, knob) and feature in LEFT_OUT:
+            return (
+                f"{name} needs the feature `{feature}`, which does not fit this release of vLLM "
+                "and was left out of the patch. Unset it, or upgrade vllm-prefill"
+            )
+        if getattr(config, knob) and feature in IN_THE_PYTHON_FRONT_END and uses_rust_front_end():
+            return (
+                f"{name} cannot work with vLLM's Rust front end. "
+                "Unset it, or set VLLM_USE_RUST_FRONTEND=0"
+            )
+    return None
 
 
 def obstacle(vllm_config: Any) -> str | None:

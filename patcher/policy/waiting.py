@@ -29,29 +29,16 @@ class Waiting:
         self._on_queued = on_queued
         self._look_ups_due = 0
         self._cursor = 0
-        self._stock_queue = release.swap_queue(self.queue)
 
     def __bool__(self) -> bool:
         return bool(self.queue or any(self.other_queues))
-
-    def take_over(self, running: list[Request]) -> None:
-        """Adopts the requests that were there before the policy."""
-        for request in running:
-            self._adopt(request)
-        while self._stock_queue:
-            self.queue.add_request(self._stock_queue.pop_request())
-
-    def hand_back(self) -> None:
-        for request in sorted(self.queue, key=lambda request: attempt_of(request).place):
-            self._stock_queue.add_request(request)
-        self._release.swap_queue(self._stock_queue)
 
     def absorb_skipped(self) -> None:
         """Moves what vLLM skipped, and holds no KV blocks, back into the policy's order."""
         skipped = self._release.skipped_queue
         if skipped and (movable := [r for r in skipped if not holds_blocks(r)]):
             skipped.remove_requests(movable)
-            self.queue.prepend_requests(movable)
+            self._release.put_back(movable)
 
     def ready_elsewhere(self) -> Iterator[Request]:
         """Requests in vLLM's other queues, which it visits first."""
@@ -59,12 +46,12 @@ class Waiting:
             for request in queue:
                 if self._release.is_ready(request):
                     self._cache.look_up(request)
-                    self._adopt(request)
+                    self.adopt(request)
                     yield request
                 if not holds_blocks(request):
                     break  # it waits to start a load, and vLLM starts those in order
 
-    def _adopt(self, request: Request) -> None:
+    def adopt(self, request: Request) -> None:
         """Some requests never pass through the policy's queue."""
         if not attempt_of(request).place:
             self.queue.give_place(request)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from logging.handlers import BufferingHandler
 from operator import attrgetter
 
+from patcher.policy.log import logger
 from patcher.results.record import RequestResult
 from patcher.results.targets import targets_of
 from patcher.sim.job import Job, Run
@@ -116,7 +117,6 @@ class Simulation:
 
 @contextlib.contextmanager
 def _policy_warnings(into: list[str]) -> Iterator[None]:
-    logger = logging.getLogger("vllm.v1.core.sched")
     handler, level = BufferingHandler(_MOST_WARNINGS), logger.level
     handler.setLevel(logging.WARNING)
     logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))

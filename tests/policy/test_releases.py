@@ -52,6 +52,6 @@ def test_a_patched_tree_runs_where_this_project_cannot_be_imported(tmp_path):
         shutil.copy(module.__file__, stand_in)
     for path in stand_in.rglob("*.py"):
         path.write_text(path.read_text().replace("from patcher.", "from stand_in."))
-    command = [sys.executable, "-c", SELF_CONTAINED, patched_tree(stock_tree("0.35.0"))]
+    command = [sys.executable, "-c", SELF_CONTAINED, patched_tree(stock_tree("0.36.0"))]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.stdout.endswith("{'a': 2048, 'b': 2048}\n"), done.stderr

@@ -3,6 +3,8 @@ import shutil
 import signal
 import threading
 
+import pytest
+
 from patcher.policy.recorder import files
 from patcher.policy.recorder.writer import MOST_PENDING
 from patcher.workload.recording_files import load_recording
@@ -61,7 +63,7 @@ def test_a_disk_that_hangs_holds_up_nobody(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_write", lambda *_: (entered.set(), released.wait()))
     each = writer(tmp_path)
     each.put(row(0).copy)
-    each.start()
+    each.start(pytest.fail)
     assert entered.wait(30)
     for _ in range(MOST_PENDING + 5):
         each.put(row(1).copy)

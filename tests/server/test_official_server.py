@@ -44,10 +44,10 @@ def tokens_received(server, number):
     ("version", "entrypoint", "flags", "logged"),
     [
         ("0.24.0", "-m vllm.entrypoints.openai.api_server --model", SLOTS, "policy=slots"),
-        ("0.35.0", "-m vllm.entrypoints.cli.main serve", SLOTS, "policy=slots"),
-        ("0.35.0", "-m vllm.entrypoints.cli.main serve", ADAPTIVE, "policy=adaptive"),
+        ("0.36.0", "-m vllm.entrypoints.cli.main serve", SLOTS, "policy=slots"),
+        ("0.36.0", "-m vllm.entrypoints.cli.main serve", ADAPTIVE, "policy=adaptive"),
     ],
-    ids=["0.24.0-slots", "0.35.0-slots", "0.35.0-adaptive"],
+    ids=["0.24.0-slots", "0.36.0-slots", "0.36.0-adaptive"],
 )
 def test_every_client_that_stays_gets_all_its_tokens(version, entrypoint, flags, logged, tmp_path):
     register_platform(tmp_path)

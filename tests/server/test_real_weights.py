@@ -11,7 +11,7 @@ import pytest
 
 from patcher.engine.serving import CHAT_MODEL, CPU_ENVIRONMENT, REPOSITORY, SERVE, cpu_tree, serving
 from patcher.engine.trees import patched_tree
-from patcher.engine.wheels import stock_tree
+from patcher.engine.wheels import copy_tree, stock_tree
 from patcher.rewrite.rules import RULES_BY_FILE
 
 pytestmark = pytest.mark.server
@@ -102,6 +102,55 @@ def test_a_short_request_passes_a_long_one_and_answers_do_not_change(tmp_path):
     assert (order, stock_order) == (["short", "long"], ["long", "short"])
     assert answers == stock_answers
     assert "Paris" in answers["short"]
+
+
+BREAK_ON_DEMAND = """
+import os
+
+_sound_admits = PrefillPolicy.admits
+
+
+def _admits(*arguments):
+    if os.path.exists(os.environ["BREAK_IF_THIS_EXISTS"]):
+        raise ZeroDivisionError
+    return _sound_admits(*arguments)
+
+
+PrefillPolicy.admits = _admits
+"""
+
+
+def test_streams_go_on_unchanged_when_the_policy_fails(tmp_path):
+    def open_stream(question):
+        body = {"prompt": question, "max_tokens": 60, "temperature": 0, "ignore_eos": True}
+        return server.open("/v1/completions", body | {"stream": True})
+
+    def read(stream):
+        with stream:
+            events = [json.loads(line[6:]) for line in stream if line.startswith(b"data: {")]
+        return "".join(event["choices"][0]["text"] for event in events)
+
+    tree = copy_tree(patched_tree(cpu_tree()), tmp_path / "tree")
+    hooks = tree / "vllm/_prefill/hooks.py"
+    source = hooks.read_text()
+    hooks.unlink()  # it is a link into the cache
+    hooks.write_text(source + BREAK_ON_DEMAND)
+    command = ["vllm", "serve", CHAT_MODEL, "--enforce-eager", "--dtype", "float32"]
+    command += ["--prefill-policy", "adaptive", "--target-itl-ms", "300"]
+    variables = CPU_ENVIRONMENT | {"BREAK_IF_THIS_EXISTS": str(tmp_path / "break")}
+    questions = [f"Count from {n} upwards in words:" for n in ("one", "ten", "fifty", "ninety")]
+    with serving(tree, command, tmp_path / "server", may_fall_back=True, **variables) as server:
+        usual = list(map(read, [open_stream(question) for question in questions]))
+        server.wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+        streams = [open_stream(question) for question in questions[:3]]
+        server.wait_until(lambda: server.metric("vllm:num_requests_running") == 3)
+        (tmp_path / "break").touch()
+        assert list(map(read, [*streams, open_stream(questions[3])])) == usual
+        assert server.metric('vllm:prefill_policy_fallbacks_total{cause="policy"') == 1
+        labels = f'engine="0",model_name="{CHAT_MODEL}",policy="stock"'
+        assert server.metric(f"vllm:prefill_policy_active{{{labels}}}") == 1
+        server.wait_until(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
+        assert server.log.count("fell back") == server.log.count("Traceback") == 1
 
 
 @pytest.mark.slow

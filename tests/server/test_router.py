@@ -131,14 +131,14 @@ def check_a_killed_replica_fails_no_request(replicas, router):
 def test_a_fleet_of_two(tmp_path):
     trace = write_trace(tmp_path / "trace.jsonl")
     policies = ("round_robin", "cache_aware")
-    with Simulator("0.35.0", workers=1) as simulator:
+    with Simulator("0.36.0", workers=1) as simulator:
         jobs = [Job(load_trace(str(trace)), REFERENCE, replicas=2, routing=p) for p in policies]
         shares = {p: run.routed for p, run in zip(policies, simulator.run_all(jobs), strict=True)}
     assert shares["round_robin"] != shares["cache_aware"]
 
     with (
-        official_server("0.35.0", tmp_path / "a", FLAGS.split()) as a,
-        official_server("0.35.0", tmp_path / "b", FLAGS.split()) as b,
+        official_server("0.36.0", tmp_path / "a", FLAGS.split()) as a,
+        official_server("0.36.0", tmp_path / "b", FLAGS.split()) as b,
     ):
         replicas = [a, b]
         for replica in replicas:

@@ -35,7 +35,7 @@ BODIES = {
 OURS = "vllm:prefill_policy_"
 
 
-@pytest.fixture(scope="module", params=["0.24.0", "0.35.0"])
+@pytest.fixture(scope="module", params=["0.24.0", "0.36.0"])
 def running(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     (folder / "live.yaml").write_text(SHEDDING)

@@ -89,6 +89,8 @@ def knobs_in_force(scheduler: Any) -> dict[str, object]:
 
 def _kv_bytes(scheduler: Any) -> int:
     """Of one worker. Tensors with a block stride are all views of one allocation."""
-    tensors = scheduler.kv_cache_config.kv_cache_tensors
+    cache = scheduler.kv_cache_config
+    if not (tensors := cache.kv_cache_tensors):  # newer releases tell only the workers of them
+        return int(cache.max_stage_bytes_per_block * cache.num_blocks)
     is_shared = any(getattr(tensor, "block_stride", 0) for tensor in tensors)
     return int(tensors[0].size if is_shared else sum(tensor.size for tensor in tensors))

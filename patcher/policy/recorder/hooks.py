@@ -1,13 +1,14 @@
-"""What the patched scheduler calls. It only takes notes; the writer's thread does the rest."""
+"""What the guard calls. It only takes notes; the writer's thread does the rest."""
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
-from logging import Logger
 from pathlib import Path
 from typing import Any
 
-from .header import describe, secret
+from ..log import logger
+from .header import describe, knobs_in_force, secret
 from .notes import Notes
 from .writer import Writer
 
@@ -20,20 +21,24 @@ _SAVED_UP_S = 64 * _RUN_INTERVAL_S
 _MOST_IN_FLIGHT = 64
 
 
-def build_recorder(scheduler: Any, hash_block_size: int, logger: Logger) -> "Recorder | None":
+def build_recorder(scheduler: Any, on_failure: Callable[[Exception], None]) -> "Recorder | None":
     if not scheduler.scheduler_config.record_trace:
         return None
     folder = Path(scheduler.scheduler_config.record_trace).absolute()
+    hash_block_size = scheduler.kv_cache_manager.block_pool.hash_block_size
     writer = Writer(folder, describe(scheduler, hash_block_size), secret(), logger)
-    writer.start()
+    recorder = Recorder(scheduler, hash_block_size, writer)
+    weakref.finalize(recorder, writer.stop)
+    writer.start(on_failure)
     logger.info("vllm-prefill: recording the traffic's shape in %s", folder)
-    return Recorder(scheduler, hash_block_size, writer)
+    return recorder
 
 
 class Recorder:
     def __init__(self, scheduler: Any, hash_block_size: int, writer: Writer) -> None:
         self.writer = writer
         self.clock: Callable[[], float] = time.monotonic
+        self._scheduler = scheduler
         self._requests = scheduler.requests
         self._decode_tokens = 1 + scheduler.num_spec_tokens
         self._block_tokens = hash_block_size
@@ -87,10 +92,11 @@ class Recorder:
         self.arrived(request)
         self.finished(request, refused=True)
 
-    def knobs_changed(self, knobs: dict[str, object]) -> None:
-        """What follows goes to a new file, whose header has these knobs."""
+    def knobs_changed(self) -> None:
+        """What follows goes to a new file, whose header has the new knobs."""
         self._end_run()
-        self.writer.change_header(knobs=knobs)
+        budget = {"max_num_batched_tokens": self._scheduler.max_num_scheduled_tokens}
+        self.writer.change_header(knobs=knobs_in_force(self._scheduler) | budget)
 
     def take_metrics(self) -> dict[str, float]:
         before, self._reported_lost = self._reported_lost, self.writer.lost

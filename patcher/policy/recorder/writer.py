@@ -40,7 +40,8 @@ class Writer:
     def lost(self) -> int:
         return self._dropped + self._unwritten
 
-    def start(self) -> None:
+    def start(self, on_failure: Callable[[Exception], None]) -> None:
+        self._on_failure = on_failure
         self._thread.start()
 
     def put(self, record: MakeRecord) -> None:
@@ -53,8 +54,11 @@ class Writer:
     def change_header(self, **fields: object) -> None:
         self._header = self._header | fields
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._stop.set()
+
+    def close(self) -> None:
+        self.stop()
         self._thread.join(_LAST_WRITE_S)
 
     def flush(self) -> None:
@@ -79,9 +83,12 @@ class Writer:
                 self._is_failing = False
 
     def _run(self) -> None:
-        while not self._stop.wait(_INTERVAL_S):
+        try:
+            while not self._stop.wait(_INTERVAL_S):
+                self.flush()
             self.flush()
-        self.flush()
+        except Exception as error:
+            self._on_failure(error)
 
     def _write(self, header: Record, makers: list[MakeRecord]) -> None:
         if header is not self._written_header:

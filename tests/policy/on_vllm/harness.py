@@ -115,7 +115,7 @@ class Server(Engine):
         return steps
 
     def reasons(self):
-        return self.scheduler.prefill_policy.explain()
+        return self.policy.explain()
 
     def partial(self):
         return [r.request_id for r in self.scheduler.running if r.is_prefill_chunk]

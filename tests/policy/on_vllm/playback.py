@@ -118,7 +118,7 @@ class Playback:
         path = Path(scheduler.scheduler_config.prefill_live_profile)
         path.write_text("".join(lines) + f"max_num_batched_tokens: {change.budget}\n")
         for _ in range(2):  # it must read the same twice
-            scheduler.prefill_control.live.file.poll()
+            scheduler.prefill_guard.control.live.file.poll()
 
     def _wait(self):
         server = self.server

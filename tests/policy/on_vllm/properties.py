@@ -38,7 +38,6 @@ def holding_rules(scenario, tally):
 def live_rules(scenario, tally):
     with NamedTemporaryFile(suffix=".yaml") as file, mock.patch.object(LiveFile, "watch"):
         server = scenario.server(prefill_live_profile=file.name)
-        server.scheduler.prefill_control.clock = lambda: server.now
         Referee(scenario, server, tally, "stock").judge()
 
 

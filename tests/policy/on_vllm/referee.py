@@ -132,7 +132,7 @@ class Referee:
         all_free = self.server.free_blocks() == self.scenario.shape.kv_blocks - 1
         self.require(empty and all_free, "leak: blocks")
         self.server.step()
-        memory = memory_of(self.scheduler.prefill_policy, self.scheduler.prefill_control)
+        memory = memory_of(self.scheduler.prefill_policy, self.server.guard)
         kept = [found for found in memory if isinstance(found, Request)]
         self.require(not kept, "leak: the policy keeps a request")
 

@@ -110,7 +110,7 @@ def test_a_target_that_would_cost_too_much_throughput_gives_way_and_says_so(log,
     large_steps = (server.cost.step_seconds([8000, 1], [n * 8000, 100]) for n in range(5))
     assert sum(server.durations) < 1.1 * 8 * sum(large_steps)
     assert "because shorter steps would cost too much throughput" in log.text
-    assert server.scheduler.prefill_policy.take_metrics()["grown_steps/throughput"] >= 20
+    assert server.policy.take_metrics()["grown_steps/throughput"] >= 20
 
 
 @pytest.mark.parametrize("overhead_ms", [1.5, 8])
@@ -155,7 +155,7 @@ def test_throttled_steps_age_nobody():
     long = server.submit("long", 100_000)
     server.step()
     server.submit("waiting", 100_000)
-    bound = server.scheduler.prefill_policy.planner._bound
+    bound = server.policy.planner._bound
     spare_s, computed = bound._spare_wait_s, long.num_computed_tokens
     server.scheduler.prefill_capacity_bound = False
     for _ in range(10):
@@ -206,7 +206,7 @@ def test_an_idle_gap_is_not_taken_for_a_slow_step(mode):
         server.submit(str(number), 3000, output=5)
         server.run()
         server.now += 600
-    totals = server.scheduler.prefill_policy.planner.counters()
+    totals = server.policy.planner.counters()
     assert 0 < totals["actual_step_seconds"] <= sum(server.durations) + 1e-6
 
 
@@ -267,7 +267,7 @@ def test_metrics_report_gains_since_the_last_report():
     server = chatting()
     for name in "ab":
         server.submit(name, 20_000)
-    policy = server.scheduler.prefill_policy
+    policy = server.policy
     policy.take_metrics()
     server.step()
     report = policy.take_metrics()

@@ -16,8 +16,8 @@ from vllm._prefill import (
     slots,
     stats,
     step,
-    waiting,
 )
+from vllm._prefill.guard.policy import GuardedPolicy
 
 from patcher.engine.shape import ModelShape
 
@@ -122,7 +122,7 @@ def preempts_anyone(_):
 
 
 def drops_the_queue(_):
-    return lambda self: self._release.swap_queue(self._stock_queue)
+    return lambda self: self._swap_queue(self._stock_queue)
 
 
 def with_one_that_cannot_fit(rng):
@@ -168,7 +168,7 @@ BREAKS = [
     ("order: flex last", CLASSES, lineup, "least_work", flex_first),
     ("preempted", CLASSES, classes.Classes, "to_preempt", preempts_anyone),
     ("refused", CLASSES, hooks.PrefillPolicy, "refusal", returns(1.0)),
-    ("stalled", LIVE, waiting.Waiting, "hand_back", drops_the_queue),
+    ("stalled", LIVE, GuardedPolicy, "hand_back", drops_the_queue),
 ]
 
 

@@ -206,7 +206,7 @@ def test_what_cannot_meet_its_target_is_refused_and_what_is_accepted_meets_it(mo
     assert 0.5 < retry_after(requests[-1]) < 1
     until(server, lambda: all(server.generated[name] for name in accepted))
     assert server.now - start <= 1
-    assert server.scheduler.prefill_policy.take_metrics()["refusals/default"] == 7
+    assert server.policy.take_metrics()["refusals/default"] == 7
 
 
 def test_the_prediction_counts_the_cache_and_the_work_already_done():
@@ -246,7 +246,7 @@ def test_targets_met_and_missed_are_counted_by_class():
     server.submit("flex", 100, output=5, extra_args={"service_tier": "flex", "target_ttft_ms": 1e6})
     server.run()
     server.step()
-    report = server.scheduler.prefill_control.take_metrics()
+    report = server.guard.take_metrics()
     assert {name: n for name, n in report.items() if name.startswith("targets/")} == {
         "targets/default/ttft/met": 1,
         "targets/default/ttft/missed": 1,

@@ -19,16 +19,15 @@ def live(tmp_path, monkeypatch):
 
     def start(text="format: 1\n", is_watched=False, **arguments):
         if not is_watched:  # `change` polls, and the thread's read between two would undo them
-            monkeypatch.setattr(LiveFile, "watch", lambda _: None)
+            monkeypatch.setattr(LiveFile, "watch", lambda *_: None)
         path.write_text(text)
         server = Server(ROOMY, 4096, prefill_live_profile=str(path), **arguments)
 
         def change(content):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
             for _ in range(2):
-                server.scheduler.prefill_control.live.file.poll()
+                server.scheduler.prefill_guard.control.live.file.poll()
 
-        server.scheduler.prefill_control.clock = lambda: server.now
         server.change, server.path = change, path
         return server
 
@@ -36,7 +35,7 @@ def live(tmp_path, monkeypatch):
 
 
 def in_force(server):
-    policy = server.scheduler.prefill_policy
+    policy = server.policy
     return policy.planner.config.policy if policy else "stock"
 
 
@@ -97,6 +96,8 @@ def test_a_lower_budget_and_stocks_threshold_apply(live):
         ("target_itl_ms: [30\n", "not valid YAML"),
         (b"\xff\xd8\xff\n", "not valid YAML"),
         ("a: " + "[" * 20_000 + "\n", "not valid YAML"),
+        ('target_itl_ms: "\\UFFFFFFFF"\n', "not valid YAML"),
+        ('target_itl_ms: "\\U00110000"\n', "not valid YAML"),
         ("- 30\n", "`knob: value` lines"),
         ("target_itl_ms: fast\n", "sets target_itl_ms to 'fast'"),
         ("target_itl_ms: 30\ntarget_itl: 30\n", "unknown key 'target_itl'"),
@@ -110,14 +111,14 @@ def test_a_lower_budget_and_stocks_threshold_apply(live):
 )
 def test_a_bad_file_is_logged_once_by_name_and_changes_nothing(live, log, content, cause):
     server = live(**adaptive())
-    before = server.scheduler.prefill_policy.planner.config
+    before = server.policy.planner.config
     server.change(content)
     server.submit("a", 100, output=3)
     server.run()
-    assert server.scheduler.prefill_policy.planner.config is before
+    assert server.policy.planner.config is before
     assert server.scheduler.scheduler_config.target_itl_ms == 50
     assert log.text.count(cause) == log.text.count(f"the live profile {server.path} ") == 1
-    assert server.scheduler.prefill_control.take_metrics()["live_changes/rejected"] == 1
+    assert server.guard.take_metrics()["live_changes/rejected"] == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -125,7 +126,7 @@ def test_a_file_saved_on_windows_reads_alike(live, encoding):
     server = live()
     server.change("# live\r\ntarget_itl_ms: '30'\r\n".encode(encoding))
     server.step()
-    assert server.scheduler.prefill_policy.planner.config.target_itl_ms == 30
+    assert server.policy.planner.config.target_itl_ms == 30
 
 
 def test_a_swapped_link_is_noticed_without_being_asked(live, tmp_path):

@@ -8,15 +8,15 @@ from vllm._prefill.queue import WaitingQueue
 from .harness import DENSE, UNHURRIED, Server, adaptive, slots
 
 
-def test_it_iterates_in_policy_order_and_looking_changes_nothing():
+def test_it_iterates_in_order_of_arrival_and_looking_changes_nothing():
     server = Server(**UNHURRIED)
     for length in (9000, 100, 3000):
         server.submit(str(length), length)
     waiting = server.scheduler.waiting
     for _ in range(2):
         assert (bool(waiting), len(waiting)) == (True, 3)
-        assert [request.request_id for request in waiting] == ["100", "3000", "9000"]
-        assert waiting.peek_request().request_id == "100"
+        assert [request.request_id for request in waiting] == ["9000", "100", "3000"]
+        assert waiting.peek_request().request_id == "9000"
 
 
 @pytest.mark.parametrize("knobs", [adaptive(), slots(4, 1, 100)], ids=["adaptive", "slots"])

@@ -4,6 +4,7 @@ import time
 import pytest
 from vllm.sampling_params import SamplingParams
 
+from patcher.engine.executor import NoModelExecutor
 from patcher.results.recorded import recorded_run
 from patcher.workload.recording import as_trace
 from patcher.workload.recording_files import load_recording
@@ -13,7 +14,7 @@ from .harness import Server, adaptive, slots
 
 def recording_server(folder, **arguments):
     server = Server(record_trace=str(folder), **arguments)
-    server.scheduler.trace_recorder.clock = lambda: server.now
+    server.guard.recorder.clock = lambda: server.now
     return server
 
 
@@ -48,7 +49,8 @@ def test_requests_and_steps_are_recorded_as_they_ran(tmp_path, mode, knobs, name
     assert header.knobs == {"max_num_batched_tokens": 4096, "max_num_seqs": 48} | named
     assert (header.block_size, header.async_scheduling) == (16, mode["async_scheduling"])
     assert header.kv_tokens == pytest.approx(200_000, rel=0.001)
-    assert header.stock_defaults and header.kv_bytes_per_token
+    assert header.stock_defaults
+    assert header.kv_bytes_per_token == NoModelExecutor.kv_bytes_per_token
     rows = {row.prompt_tokens: row for _, row in recording.requests}
     first, second, gone = rows[6000], rows[2500], rows[100]
     assert (first.output_tokens, first.outcome, first.cached_tokens) == (20, "length_capped", 0)
@@ -85,7 +87,7 @@ def test_prefix_ids_cannot_be_computed_without_the_secret(tmp_path, monkeypatch)
 def test_a_folder_that_cannot_be_written_costs_only_records(tmp_path, log):
     (tmp_path / "file").touch()
     server = recording_server(tmp_path / "file/trace", stats=True)
-    writer = server.scheduler.trace_recorder.writer
+    writer = server.guard.recorder.writer
     writer.close()  # Its thread could lose a record that an earlier step then reports.
     server.submit("a", 100, 3)
     server.submit("b", 100, 3)

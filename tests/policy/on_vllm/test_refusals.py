@@ -1,10 +1,11 @@
 """What becomes of a request once the policy has refused it."""
 
 import pytest
+from vllm._prefill.guard.hooks import verdict_for_api_server
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 
-from patcher.policy.api_verdict import DECIDED_BY, retry_after_s, verdict_for_api_server
+from patcher.policy.api_verdict import DECIDED_BY, retry_after_s
 
 from .harness import Server, adaptive
 
@@ -14,7 +15,7 @@ def server(mode, monkeypatch):
     """Its policy refuses every request whose name starts with "late"."""
     server = Server(**adaptive(), **mode)
     monkeypatch.setattr(
-        type(server.scheduler.prefill_policy),
+        type(server.policy),
         "refusal",
         lambda _, request: 2.5 if request.request_id.startswith("late") else None,
     )

@@ -35,7 +35,7 @@ def with_two_sessions(wait_s=30, lengths=(20_000, 20_000), pauses=(2, 2, 2), **a
 
 
 def sessions_of(server):
-    return server.scheduler.prefill_policy.planner._lineup._sessions
+    return server.policy.planner._lineup._sessions
 
 
 def test_a_cold_prompt_waits_while_sessions_come_back_and_a_small_one_does_not(mode):
@@ -46,7 +46,7 @@ def test_a_cold_prompt_waits_while_sessions_come_back_and_a_small_one_does_not(m
     tokens = server.step()
     assert (tokens["small"], tokens["1-3"] < 400, "cold" in tokens) == (1000, True, False)
     assert server.reasons() == {"cold": "cold_wait"}
-    report = server.scheduler.prefill_policy.take_metrics()
+    report = server.policy.take_metrics()
     assert (report["held_requests"], report["cold_wait"]) == (1, 1)
 
 
@@ -198,3 +198,24 @@ def test_on_a_hybrid_model_the_sessions_that_are_let_in_keep_their_states():
     results = Simulation(beside_stock(trace, REFERENCE_HYBRID, "agents").ours).run().results
     later = [result for result in results if result.answered and result.arrival_s > 150]
     assert median(result.cached_tokens / result.prompt_tokens for result in later) > 0.8
+
+
+def test_a_held_prompt_may_be_aborted_and_sent_again_under_its_id(mode):
+    server = with_two_sessions(wait_s=20, **mode)
+    server.submit("cold", 25_000)
+    assert server.step() == {}
+    server.abort("cold")
+    again = server.submit("cold", 25_000, output=3)
+    server.step()
+    server.now += 20
+    server.run()
+    assert again.num_output_tokens == 3
+
+
+def test_a_long_hold_on_an_idle_server_is_no_stall(mode):
+    server = with_two_sessions(wait_s=60, pauses=(40, 40, 1), **mode)
+    server.submit("cold", 25_000)
+    until_s = server.now + 20
+    while server.now < until_s:
+        assert server.step() == {}
+        server.now += 0.01

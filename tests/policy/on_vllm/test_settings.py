@@ -75,7 +75,7 @@ def test_an_explicit_setting_that_cannot_work_is_refused(arguments, message):
 
 def test_a_profile_threshold_is_clamped_to_the_model_length(log):
     server = Server(replace(DENSE, max_model_len=8192), **PROFILE)
-    assert server.scheduler.prefill_policy.planner.config.long_prefill_token_threshold == 8192
+    assert server.policy.planner.config.long_prefill_token_threshold == 8192
     assert "long_prefill_token_threshold=24576 becomes 8192" in log.text
 
 
@@ -98,13 +98,13 @@ def test_a_profile_budget_rises_to_an_image_that_cannot_be_split():
     )
     model = mock.Mock(max_model_len=32768, is_multimodal_model=True)
     with mock.patch.object(EngineArgs, "_get_min_mm_batched_tokens", return_value=(9000, "image")):
-        yield_to_model(arguments, model, mock.Mock())
+        yield_to_model(arguments, model)
     assert arguments.max_num_batched_tokens == 9000
 
 
 def test_a_profile_falls_back_to_stock_under_an_unreviewed_scheduler(log):
     server = Server(**PROFILE, scheduler_cls=Unreviewed)
-    assert server.scheduler.prefill_policy is None
+    assert server.policy is None
     assert server.scheduler.scheduler_config.long_prefill_token_threshold == 0
     assert "may assume stock's chunks" in log.text
 
@@ -138,3 +138,21 @@ def test_the_knobs_do_not_change_the_compile_cache_key():
 
 def test_the_api_key_stays_out_of_the_compile_cache():
     assert "VLLM_API_KEY" not in envs.compile_factors()
+
+
+@pytest.mark.parametrize(
+    ("knobs", "named"),
+    [
+        ({"shed_late": True, "target_ttft_ms": 900}, r"--shed-late \(SHED_LATE\)"),
+        ({"min_target_itl_ms": 5}, "--min-target-itl-ms"),
+        ({"min_target_ttft_ms": 5}, "--min-target-ttft-ms"),
+    ],
+)
+def test_a_knob_that_the_rust_front_end_would_ignore_is_refused(knobs, named, monkeypatch, log):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    monkeypatch.setenv("VLLM_RUST_FRONTEND_PATH", "vllm-rs")
+    envs.disable_envs_cache()
+    with pytest.raises(ValueError, match=f"{named}.* VLLM_USE_RUST_FRONTEND=0"):
+        build_config(DENSE, **adaptive(), **knobs)
+    build_config(DENSE, **adaptive(), target_ttft_ms=900)
+    assert "Rust front end reads no target headers" in log.text

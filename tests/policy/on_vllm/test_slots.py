@@ -124,7 +124,7 @@ def test_counters_add_up_the_reasons_of_each_step():
         server.submit(name, 27_000)
     server.step()
     server.step()
-    assert +server.scheduler.prefill_policy.stats.passed_over == {"long_slots": 4}
+    assert +server.policy.stats.passed_over == {"long_slots": 4}
 
 
 @pytest.mark.parametrize(
