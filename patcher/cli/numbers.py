@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from patcher.knobs.values import count
+from patcher.policy.values import count
 
 _Number = TypeVar("_Number", int, float)
 

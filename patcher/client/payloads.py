@@ -15,11 +15,9 @@ class Payload(NamedTuple):
     body: bytes
 
 
-def token_payload(
-    model: str, token_ids: list[int], output_tokens: int, priority: int = 0
-) -> Payload:
+def token_payload(model: str, token_ids: list[int], output_tokens: int) -> Payload:
     """A completion of exactly this prompt and this many output tokens."""
-    return _streamed(_exact_body(token_ids, output_tokens), model, priority)
+    return _streamed(_exact_body(token_ids, output_tokens), model, priority=0)
 
 
 def request_payload(

@@ -5,8 +5,9 @@ from typing import TypeVar
 
 from patcher.errors import UserError
 from patcher.gaudi.grid import BATCH_SIZES, MOST_GRAPHS, SEQ_MAX, SEQ_MIN, SEQ_STEP, Lengths
+from patcher.knobs.environ import read_variable
 from patcher.knobs.table import Knob
-from patcher.knobs.values import clean, count, read_variable
+from patcher.policy.values import clean, count
 
 KV_TOKENS = "KV_CACHE_TOKENS"
 LENGTH_VARIABLES = (SEQ_MIN, SEQ_MAX, SEQ_STEP)

@@ -7,7 +7,7 @@ import yaml
 
 from patcher.errors import UserError
 from patcher.knobs.table import KNOBS, Knob
-from patcher.knobs.values import Value
+from patcher.policy.values import Value
 from patcher.yaml_file import read_nodes
 
 FORMAT = 1

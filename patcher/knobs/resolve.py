@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from patcher.knobs import profiles
+from patcher.knobs.environ import read_variable
 from patcher.knobs.rules import reconcile
 from patcher.knobs.settings import Setting, Settings, Source, read_explicit
 from patcher.knobs.table import KNOBS
-from patcher.knobs.values import read_variable
 
 
 def resolve(

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from patcher.knobs.environ import read_variable
 from patcher.knobs.table import POLICY, SLOTS, Knob
-from patcher.knobs.values import Value, read_variable
+from patcher.policy.values import Value
 
 
 class Source(StrEnum):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from patcher.errors import UserError
-from patcher.knobs.values import (
+from patcher.policy.values import (
     Parser,
     Value,
     clean,

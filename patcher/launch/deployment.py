@@ -5,11 +5,11 @@ from pathlib import Path
 
 from patcher.knobs import profiles
 from patcher.knobs.env_file import EnvFile
+from patcher.knobs.environ import read_variable
 from patcher.knobs.resolve import resolve
 from patcher.knobs.saving import as_variables, is_profile
 from patcher.knobs.settings import Settings, read_explicit
 from patcher.knobs.table import KNOBS
-from patcher.knobs.values import read_variable
 from patcher.launch.arguments import Arguments
 from patcher.launch.extra_args import join_extra_args
 from patcher.launch.flags import find_flags

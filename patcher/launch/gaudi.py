@@ -10,11 +10,12 @@ from patcher.gaudi.bucket_file import file_lines, prompt_graphs, stated_limits
 from patcher.gaudi.grid import BATCH_SIZES, Grid, batch_sizes_for, grid_buckets
 from patcher.gaudi.shapes import DEFAULT_BLOCK_SIZE, Limits
 from patcher.gaudi.variables import BUCKET_FILE, CONTIGUOUS_PA, KV_TOKENS, LENGTH_VARIABLES
+from patcher.knobs.environ import read_variable
 from patcher.knobs.settings import Settings
 from patcher.knobs.table import BUDGET, SEQUENCES, Knob
-from patcher.knobs.values import count, read_variable
 from patcher.launch.arguments import Arguments
 from patcher.launch.options import MODEL_LENGTH
+from patcher.policy.values import count
 
 _ANY_MODEL_LENGTH = 2**24
 _KV_BLOCKS = Knob("num_gpu_blocks_override", "Blocks in the KV cache", count(1, "4096"))

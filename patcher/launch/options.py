@@ -1,7 +1,7 @@
 """Server settings that have a variable but are not scheduling knobs."""
 
 from patcher.knobs.table import Knob
-from patcher.knobs.values import SWITCH_WORDS, Value, count, positive_number
+from patcher.policy.values import SWITCH_WORDS, Value, count, positive_number
 
 _parse_length = count(1, "32768 or 32K, or to auto")
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from patcher.gaudi import variables as gaudi
 from patcher.knobs import profiles
+from patcher.knobs.environ import read_variable
 from patcher.knobs.resolve import resolve
 from patcher.knobs.settings import Settings, read_explicit
 from patcher.knobs.table import KNOBS, negated
-from patcher.knobs.values import read_variable
 from patcher.launch.arguments import Arguments, read_arguments
 from patcher.launch.capture import fit_capture_size
 from patcher.launch.extra_args import join_extra_args

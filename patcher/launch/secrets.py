@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from patcher.knobs.values import read_variable
+from patcher.knobs.environ import read_variable
 from patcher.launch.arguments import Arguments
 from patcher.launch.flags import Flag, find_flags
 

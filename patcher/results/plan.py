@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from patcher.knobs.values import Value
+from patcher.policy.values import Value
 from patcher.results.summary import Summary
 
 FORMAT = 1

@@ -1,10 +1,14 @@
-"""Count a prompt's tokens: with the model's tokenizer and chat template, or by estimate."""
+"""Count a prompt's tokens: with the model's tokenizer and chat template, or by estimate.
+
+Both encode a prompt as BYTES_PER_TOKEN bytes a token, equal where the tokens are equal. Two
+prompts can part only at a multiple of `unit_bytes`.
+"""
 
 import json
 import os
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from patcher.errors import UserError
 from patcher.extras import needs_analysis_extra
@@ -22,15 +26,6 @@ class Chat:
 
 
 Prompt = Chat | str | list[int]
-
-
-class Counter(Protocol):
-    """Encodes a prompt as BYTES_PER_TOKEN bytes a token, equal where the tokens are equal."""
-
-    unit_bytes: int  # Two prompts can part only at a multiple of this.
-    estimated: bool
-
-    def encode(self, prompt: Prompt) -> bytes: ...
 
 
 class ByteEstimator:

@@ -11,6 +11,7 @@ from patcher.workload.readers.fields import RowError, duration, integer, show, t
 from patcher.workload.readers.json_rows import Row
 from patcher.workload.readers.lines import Lines
 from patcher.workload.readers.rows import RowCollector, labels
+from patcher.workload.readers.times import TimeColumn
 from patcher.workload.trace import Request, Trace
 
 KIND = "vllm-prefill trace"
@@ -62,7 +63,7 @@ def read(name: str, header: Row, rows: Iterable[Row], lines: Lines) -> Trace:
         raise RowError(f"format: this release reads 1 to {FORMAT}, not {show(header['format'])}")
     block = header.get("block_tokens")
     block_tokens = None if block is None else token_count(block, "block_tokens")
-    collector = RowCollector(name, lines, "arrival_s", 1)
+    collector = RowCollector(name, lines, TimeColumn("arrival_s", "s"))
     tree = PrefixTree()
     known: dict[tuple[int, int], int] = {}
     turns: dict[tuple[str, str], int] = {}

@@ -42,13 +42,13 @@ def requests(*arrivals):
 
 def test_the_front_end_takes_prompts_in_turn_and_holds_tokens_meanwhile():
     cost = replace(COST, front_end_per_token_us=1000, request_latency_ms=500)
-    front_end = FrontEnd(cost, requests(0, 0.25, 10))
-    assert front_end.ready_s == [1.5, 2.5, 11.5]
+    front_end = FrontEnd(cost)
+    assert list(map(front_end.receive, requests(0, 0.25, 10))) == [1.5, 2.5, 11.5]
     assert [front_end.delivery_s(time) for time in (0.1, 1, 2, 5, 11)] == [0.1, 1.5, 2.5, 5, 11.5]
     assert cost.alone_seconds(1000) == pytest.approx(1.5 + COST.step_seconds([1000], [0]))
 
 
 def test_the_reference_has_no_front_end():
-    front_end = FrontEnd(REFERENCE.cost, requests(0, 0.3, 0.3))
-    assert front_end.ready_s == [0, 0.3, 0.3]
+    front_end = FrontEnd(REFERENCE.cost)
+    assert list(map(front_end.receive, requests(0, 0.3, 0.3))) == [0, 0.3, 0.3]
     assert [front_end.delivery_s(time) for time in (0.1, 0.3, 7)] == [0.1, 0.3, 7]

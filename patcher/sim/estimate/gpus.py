@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from patcher.errors import UserError
-from patcher.rewrite.releases import TESTED_RELEASES
 
 
 @dataclass(frozen=True)
@@ -20,10 +19,6 @@ class Gpu:
     host_gb_s: float = 32  # PCIe, one way.
     # Whose fitted efficiencies apply. None: no runs were fitted, so Hopper's stand in.
     generation: str | None = None
-
-    @property
-    def vllm_defaults(self) -> tuple[int, int]:
-        return self.defaults_in(TESTED_RELEASES[-1])
 
     def defaults_in(self, vllm: str) -> tuple[int, int]:
         """The budget and sequences of `EngineArgs.get_batch_defaults`, for the API server."""

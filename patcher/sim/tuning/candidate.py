@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from patcher.knobs.resolve import resolve
 from patcher.knobs.settings import Settings
 from patcher.knobs.table import KNOBS, Knob
-from patcher.knobs.values import Value
+from patcher.policy.values import Value
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from patcher.knobs.table import (
     TARGET_ITL,
     Knob,
 )
-from patcher.knobs.values import Value
+from patcher.policy.values import Value
 from patcher.results import Targets
 from patcher.sim.cost import Machine
 from patcher.sim.tuning.candidate import Candidate

@@ -56,31 +56,23 @@ class Layout:
         return usual | {role: (path,) for role, path in own.items()}
 
 
-_LENGTHS = ("timestamp", "input_length", "output_length")
-MOONCAKE = Layout(
-    "Mooncake {}",
-    ("input_length", "output_length"),
-    _LENGTHS,
-    unit="ms",
-    unit_is_certain=False,
-    has_turns=True,
-)
-REQUEST_LOG = Layout(
-    "request log",
-    ("body", "messages", "prompt", "input model"),
-    unit_is_certain=False,
-    has_text=True,
-    has_failures=True,
-)
+_MOONCAKE = ("timestamp", "input_length", "output_length")
 LAYOUTS = (
     Layout(
         "Bailian {}",
         ("parent_chat_id input_length",),
-        _LENGTHS,
+        _MOONCAKE,
         {"request_id": "chat_id"},
         unpack=nested.bailian_chats,
     ),
-    MOONCAKE,
+    Layout(
+        "Mooncake {}",
+        ("input_length", "output_length"),
+        _MOONCAKE,
+        unit="ms",
+        unit_is_certain=False,
+        has_turns=True,
+    ),
     Layout(
         "LiteLLM log",
         ("call_type start_time",),
@@ -90,7 +82,13 @@ LAYOUTS = (
         has_failures=True,
         unpack=nested.litellm_calls,
     ),
-    REQUEST_LOG,
+    Layout(
+        "request log",
+        ("body", "messages", "prompt", "input model"),
+        unit_is_certain=False,
+        has_text=True,
+        has_failures=True,
+    ),
     Layout(
         "Azure {}",
         ("context_tokens", "generated_tokens"),

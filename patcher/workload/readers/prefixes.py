@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from patcher.workload.counting import BYTES_PER_TOKEN, Counter
+from patcher.workload.counting import BYTES_PER_TOKEN, ByteEstimator, TokenizerCounter
 from patcher.workload.prefix_index import PrefixIndex
 from patcher.workload.prefix_tree import ROOT, PrefixTree
 from patcher.workload.readers.block_size import ID_BYTES, BlockSizes
@@ -17,8 +17,8 @@ Prefixes = tuple[PrefixTree, Sequence[int], int | None]
 
 
 class TextPrefixes:
-    def __init__(self, counter: Counter, note: Callable[[str], None]) -> None:
-        self._counter = counter
+    def __init__(self, tokenizer: str | None, note: Callable[[str], None]) -> None:
+        self._counter = TokenizerCounter(tokenizer) if tokenizer else ByteEstimator()
         self._index = PrefixIndex(self._counter.unit_bytes)
         self._note = note
         self._recorded: dict[int, int] = {}

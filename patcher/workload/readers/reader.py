@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from patcher.errors import UserError
-from patcher.workload import counting
 from patcher.workload.prefix_tree import ROOT
 from patcher.workload.readers import bodies
 from patcher.workload.readers.block_size import ID_BYTES, pack_ids
@@ -19,7 +18,7 @@ from patcher.workload.readers.lines import Lines
 from patcher.workload.readers.nested import NO_GENERATION
 from patcher.workload.readers.prefixes import BlockPrefixes, TextPrefixes
 from patcher.workload.readers.rows import RowCollector, labels
-from patcher.workload.readers.times import UNITS_US, TimeColumn
+from patcher.workload.readers.times import TimeColumn
 from patcher.workload.trace import Trace
 
 DEFAULT_OUTPUT_TOKENS = 256
@@ -28,12 +27,12 @@ _REQUIRED = frozenset(REQUIRED)
 
 
 class Options(NamedTuple):
-    tokenizer: str | None = None
-    block_tokens: int | None = None
-    keep_bodies: bool = False
-    time_unit: str | None = None
-    only_model: str | None = None
-    columns: Mapping[str, str] = {}
+    tokenizer: str | None
+    block_tokens: int | None
+    keep_bodies: bool
+    time_unit: str | None
+    only_model: str | None
+    columns: Mapping[str, str]
 
 
 class _Turn(NamedTuple):
@@ -44,21 +43,12 @@ class _Turn(NamedTuple):
 
 
 class Reader:
-    def __init__(
-        self,
-        name: str,
-        layout: Layout,
-        lines: Lines,
-        options: Options,
-        counter: counting.Counter | None = None,
-    ) -> None:
+    def __init__(self, name: str, layout: Layout, lines: Lines, options: Options) -> None:
         self._name, self._layout, self._options = name, layout, options
         self._columns = Columns(layout.columns)
         self._body_column = Columns({"body": layout.columns.get("body", ("body",))})
-        self._rows = RowCollector(name, lines, "", 1)
-        if layout.has_text and options.tokenizer:
-            counter = counting.TokenizerCounter(options.tokenizer)
-        self._text = TextPrefixes(counter or counting.ByteEstimator(), self._rows.note)
+        self._rows = RowCollector(name, lines, TimeColumn("", "s"))
+        self._text = TextPrefixes(options.tokenizer if layout.has_text else None, self._rows.note)
         self._blocks = BlockPrefixes(options.block_tokens)
         self._has_times: bool | None = None
         self._has_histories = False
@@ -164,13 +154,8 @@ class Reader:
             self._has_times = "arrival" in values
             if self._has_times:
                 self._columns.keep_to_last("arrival")
-                layout = self._layout
-                self._rows.times = TimeColumn(
-                    name,
-                    UNITS_US[layout.unit] / 1e6,
-                    layout.unit_is_certain,
-                    self._options.time_unit,
-                )
+                unit = self._layout.unit, self._layout.unit_is_certain, self._options.time_unit
+                self._rows.times = TimeColumn(name, *unit)
         if self._has_times:
             return values.get("arrival")
         if "arrival" in values:

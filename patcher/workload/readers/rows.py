@@ -28,10 +28,10 @@ def labels(values: Row) -> Row:
 
 
 class RowCollector:
-    def __init__(self, name: str, lines: Lines, time_field: str, unit_s: float) -> None:
+    def __init__(self, name: str, lines: Lines, times: TimeColumn) -> None:
         self._name = name
         self._lines = lines
-        self.times = TimeColumn(time_field, unit_s)
+        self.times = times
         self._prompts, self._outputs = array("i"), array("i")
         self._priorities, self._nodes = array("q"), array("i")
         self._ids: list[str | None] = []

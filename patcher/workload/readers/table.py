@@ -3,15 +3,12 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from types import MappingProxyType
 from typing import NamedTuple
 
 from patcher.workload.readers.fields import RowError, field_name, without_thousands_points
 from patcher.workload.readers.json_rows import Row
 from patcher.workload.readers.layouts import LAYOUTS, REQUIRED, Layout, matching
 from patcher.workload.readers.lines import Lines
-from patcher.workload.readers.reader import Options, Reader
-from patcher.workload.trace import Trace
 
 _MAX_HEADER_CHARACTERS = 10_000
 # `contexttokens` means `context_tokens`.
@@ -28,10 +25,10 @@ class Header(NamedTuple):
     delimiter: str
     cells: list[str]
     keys: list[str]
-    columns: list[int]  # Of the time, the prompt and the output.
+    lengths: list[str]  # The keys of the prompt's and the output's.
 
 
-def parse_header(line: str, columns: Mapping[str, str] = MappingProxyType({})) -> Header | None:
+def parse_header(line: str, columns: Mapping[str, str]) -> Header | None:
     if len(line) > _MAX_HEADER_CHARACTERS or line.lstrip().startswith("{"):
         return None
     lacking = None
@@ -47,7 +44,7 @@ def parse_header(line: str, columns: Mapping[str, str] = MappingProxyType({})) -
             if not missing:
                 if repeated := [key for key in found.values() if keys.count(key) > 1]:
                     raise RowError(f"two columns are named {cells[keys.index(repeated[0])]}")
-                return Header(layout, delimiter, cells, keys, list(map(keys.index, found.values())))
+                return Header(layout, delimiter, cells, keys, list(found.values())[1:])
             if len(missing) == 1 and delimiter != " ":
                 lacking = lacking or names[missing[0]][0]
     if lacking:
@@ -59,14 +56,8 @@ def _key_of(paths: Iterable[str], keys: list[str]) -> str:
     return next((key for key in map(field_name, paths) if key in keys), "")
 
 
-def read(name: str, header: Header, text: Iterable[str], lines: Lines) -> Trace:
-    return Reader(name, header.layout, lines, Options()).read(
-        table_rows(header, text, lines), "CSV"
-    )
-
-
 def table_rows(header: Header, text: Iterable[str], lines: Lines) -> Iterator[Row]:
-    width, lengths = len(header.cells), [header.keys[at] for at in header.columns[1:]]
+    width = len(header.cells)
     rows = csv.reader(text, delimiter=header.delimiter, skipinitialspace=True)
     row_end = lines.number
     try:
@@ -81,7 +72,7 @@ def table_rows(header: Header, text: Iterable[str], lines: Lines) -> Iterator[Ro
             cells += [""] * (width - len(cells))
             row = dict(zip(header.keys, cells, strict=False))
             if header.delimiter == ";":  # Spreadsheets use it where the comma marks decimals.
-                row |= {key: without_thousands_points(row[key]) for key in lengths}
+                row |= {key: without_thousands_points(row[key]) for key in header.lengths}
             yield row
     except csv.Error as error:
         raise RowError(f"not valid CSV: {error}", row_end + 1) from error

@@ -11,7 +11,7 @@ _GROUPED = re.compile(r"\d{1,3}(?:[,'\s]\d{3})+(?:\.\d+)?")
 _DECIMAL_COMMA = re.compile(r"(?:\d+|\d{1,3}(?:[.\s]\d{3})+),\d+")
 _EITHER = re.compile(r"[1-9]\d{0,2},\d{3}")
 UNITS_US = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
-_UNIT_NAMES = {1e6: "seconds", 1e3: "milliseconds", 1.0: "microseconds", 1e-3: "nanoseconds"}
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 # Today's Unix time is near 1e9 s, so a far larger number shows its own unit.
 _UNIX_UNITS = ((1e17, "ns"), (1e14, "us"), (1e11, "ms"))
 _UNIX_SECONDS = (1.5e9, 2.5e9)
@@ -22,11 +22,11 @@ _ALMOST_A_YEAR_US = 360 * 86_400 * 10**6
 class TimeColumn:
     """Numbers or dates, in whole microseconds. The whole column settles the order of a date."""
 
-    def __init__(self, field: str, unit_s: float, certain: bool = True, given: str | None = None):
-        """Numbers are in the `given` unit, else in one that ends the field's name, or `unit_s`."""
+    def __init__(self, field: str, unit: str, certain: bool = True, given: str | None = None):
+        """Numbers are in the `given` unit, else in one that the field's name ends in, or `unit`."""
         named = field_name(field).rpartition("_")[2].replace("nano", "ns")
         self._field, self._given = field, given
-        self._unit_us = UNITS_US.get(given or named, 1e6 * unit_s)
+        self._unit = given or (named if named in UNITS_US else unit)
         self._certain = certain or named in UNITS_US or given is not None
         self._times = array("q")
         # From the first date whose order is in doubt: the times in each order still possible.
@@ -83,7 +83,7 @@ class TimeColumn:
 
     def may_be_days(self) -> bool:
         """Whether the numbers could be dates as a spreadsheet counts them."""
-        if self.kind != "numbers" or self._certain or self._unit_us != UNITS_US["s"]:
+        if self.kind != "numbers" or self._certain or self._unit != "s":
             return False
         first, last = _SPREADSHEET_DAYS
         return all(first <= time / 1e6 < last for time in self._times)
@@ -95,20 +95,20 @@ class TimeColumn:
                 return self._checked("dates", read_date(text))
             value = number
         if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 4e18:
-            microseconds = round(value * self._unit_us_of(abs(value)))
+            microseconds = round(value * UNITS_US[self._unit_of(abs(value))])
             if abs(microseconds) > 4e18:
                 raise RowError(f"{self._field}: {show(value)} is too large for its --time-unit")
             return "numbers", microseconds
         return self._checked("dates", NO_READINGS)
 
-    def _unit_us_of(self, size: float) -> float:
-        unit = self._unit_us
+    def _unit_of(self, size: float) -> str:
+        unit = self._unit
         if size > _UNIX_UNITS[-1][0] and not self._given:
-            unit = next(UNITS_US[unit] for above, unit in _UNIX_UNITS if size > above)
+            unit = next(unit for above, unit in _UNIX_UNITS if size > above)
         if self.kind is None:
             if not self._certain and _UNIX_SECONDS[0] < size < _UNIX_SECONDS[1]:
-                unit = self._unit_us = UNITS_US["s"]
-            if not self._certain or unit != self._unit_us:
+                unit = self._unit = "s"
+            if not self._certain or unit != self._unit:
                 self.note = (
                     f"{self._field} is taken to be in {_UNIT_NAMES[unit]}; "
                     "pass --time-unit if it is not"
