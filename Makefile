@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-VLLM ?= 0.35.0
+VLLM ?= 0.36.0
 EXAMPLES ?= 3000
 bin = $(VENV)/bin
 ready = $(VENV)/.ready

@@ -31,7 +31,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        vllm: ["0.24.0", "0.32.0", "0.35.0"]
+        vllm: ["0.24.0", "0.32.0", "0.36.0"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -43,7 +43,7 @@ def make(project, tmp_path):
 @pytest.mark.parametrize(
     ("base", "name"),
     [
-        ("vllm/vllm-openai:v0.35.0", "vllm/vllm-openai:v0.35.0"),
+        ("vllm/vllm-openai:v0.36.0", "vllm/vllm-openai:v0.36.0"),
         ("registry:5000/vllm:v1", "registry-5000/vllm:v1"),
         (f"vllm/vllm-openai:v1@{DIGEST}", "vllm/vllm-openai:v1-0123456789ab"),
         (f"registry:5000/vllm@{DIGEST}", "registry-5000/vllm:0123456789ab"),

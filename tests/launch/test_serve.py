@@ -100,7 +100,7 @@ def test_unpatched_vllm_gets_only_its_own_flags(path):
     )
 
 
-@pytest.mark.parametrize("version", ["0.24.0", "0.35.0"])
+@pytest.mark.parametrize("version", ["0.24.0", "0.36.0"])
 def test_no_engine_flag_is_mistaken_for_an_abbreviation(version):
     source = (stock_tree(version) / "vllm/engine/arg_utils.py").read_text()
     flags = set(re.findall(r'"(--[a-z][a-z0-9-]+)"', source))
