@@ -54,6 +54,11 @@ def main(argv: list[str]) -> int:
     file = replace(file, machine=machine).rounded()
     if poor := [name for name, error in file.fit_error.items() if error > _POOR_FIT]:
         _note(f"the fit is off by over {_POOR_FIT:.0%} for {', '.join(poor)}")
+    if not machine.kv_bytes_per_token:
+        _note(
+            "the recording does not know kv_bytes_per_token; this cost model cannot be used "
+            "until you replace its 0 with the KV cache's bytes over its tokens"
+        )
     try:
         if args.output:
             save_cost_file(file, args.output, overwrite=args.force)

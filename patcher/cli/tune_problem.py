@@ -14,7 +14,7 @@ from patcher.cli.target_arguments import targets_from_arguments
 from patcher.cli.trace_arguments import trace_from_arguments
 from patcher.errors import UserError
 from patcher.knobs.settings import Settings
-from patcher.knobs.table import KNOBS
+from patcher.knobs.table import KNOBS, KV_OFFLOAD
 from patcher.launch.deployment import Deployment
 from patcher.results import Summary, Targets
 from patcher.results.recorded import recorded_run
@@ -75,6 +75,12 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
         return Question(problem, current, version, extrapolation_notes(args.cost_model, trace))
 
     refuse_a_machine(args, "needs --model-config")
+    has_tier = any(each and each.value(KV_OFFLOAD) for each in (server.settings, current))
+    if (has_tier or args.host_memory_gib) and not server.header.kv_bytes_per_token:
+        raise UserError(
+            f"{args.trace} does not know kv_bytes_per_token, which the host-memory tier needs; "
+            "set it in a file from `calibrate --recorded`, and pass that as --cost-model"
+        )
     fitted = server.cost_file()
     machine = reshaped(fitted.machine, **shape_from_arguments(args))
     problem = _problem(args, trace, machine, targets, server.engine_options)

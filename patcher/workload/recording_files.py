@@ -31,7 +31,7 @@ class Header(msgspec.Struct):
     model: str
     max_model_len: _Size
     kv_tokens: _Size
-    kv_bytes_per_token: _Count
+    kv_bytes_per_token: _Count  # 0 if the recorder could not tell.
     block_size: _Size
     hash_block_size: _Size
     hybrid: bool

@@ -10,7 +10,7 @@ from patcher.sim.calibration.reach import extrapolation_notes
 from patcher.sim.calibration.recorded_server import RecordedServer
 from patcher.sim.calibration.recordings import read_recordings
 from patcher.sim.cost import REFERENCE, CostModel
-from patcher.sim.cost_file import CostFile
+from patcher.sim.cost_file import CostFile, load_cost_file
 from patcher.workload import load_trace
 from patcher.workload.recording_files import load_recording
 from tests.recording.samples import row, step_runs, write
@@ -51,6 +51,18 @@ def test_calibrate_saves_a_recordings_cost_model_with_its_reach(tmp_path, capsys
     assert main(["calibrate", "--recorded", str(tmp_path), "-o", saved, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["host_tier"]["kv_bytes_per_token"] == 999
     assert "40 of these 400 are longer" in extrapolation_notes(saved, load_trace("mixed"))[0]
+
+
+def test_an_unknown_kv_size_is_named_and_must_be_filled_in(tmp_path, capsys):
+    write(tmp_path, [row(0), *step_runs(TRUTH, 4000, runs=2)], kv_bytes_per_token=0)
+    saved = tmp_path / "cost.yaml"
+    assert main(["calibrate", "--recorded", str(tmp_path), "-o", str(saved)]) == 0
+    assert "does not know kv_bytes_per_token" in capsys.readouterr().err
+    for command in ("simulate", "tune", "plan"):
+        assert main([command, "mixed", "--ttft-ms", "900", "--cost-model", str(saved)]) == 2
+        assert "kv_bytes_per_token" in capsys.readouterr().err
+    saved.write_text(saved.read_text().replace("kv_bytes_per_token: 0", "kv_bytes_per_token: 64"))
+    assert load_cost_file(saved).machine.kv_bytes_per_token == 64
 
 
 def test_a_model_probed_by_an_earlier_release_tells_its_reach_too():

@@ -68,7 +68,7 @@ class RecordedServer:
             cost,
             shape,
             *self.stock_defaults,
-            kv_bytes_per_token=max(1, header.kv_bytes_per_token),
+            kv_bytes_per_token=header.kv_bytes_per_token,  # A file that says 0 is not loaded.
         )
         steps = [step for _, run in self.recording.step_runs for step in run]
         longest = max(new + old for step in steps for new, old in step.chunks)

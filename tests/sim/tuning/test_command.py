@@ -16,7 +16,7 @@ from patcher.sim.job import Job
 from patcher.sim.simulator import Simulator
 from patcher.workload import load_trace
 from tests.launch.helpers import VARIABLES
-from tests.recording.samples import row, step_runs, write
+from tests.recording.samples import HEADER, row, step_runs, write
 from tests.report.pages import Page
 from tests.workload.samples import jsonl
 
@@ -103,6 +103,33 @@ def test_a_recording_needs_nothing_else_and_is_reproduced_first(command, simulat
     assert "but 1 of these 8 are longer, up to 30,000" in report["notes"][0]
     assert "- --max-num-seqs" in Path("values.yaml").read_text()
     assert "Under the recorded setting" in Page(Path("page.html").read_text()).text
+
+
+def record_without_a_kv_size(**knobs):
+    Path("trace").unlink()
+    records = [row(0, ttft_s=0.01, tpot_s=0.01), *step_runs(REFERENCE.cost, 4000, runs=2)]
+    write(Path("trace"), records, kv_bytes_per_token=0, knobs=HEADER["knobs"] | knobs)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "options"),
+    [
+        ({}, ("--host-memory-gib", "64")),
+        ({}, ("--kv-offload-gib", "64")),
+        ({"kv_offload_gib": 64}, ()),
+        ({"kv_offload_gib": 64}, ("--profile", "stock")),  # The recorded setting is run too.
+    ],
+)
+def test_a_host_tier_needs_the_recordings_kv_size(command, recorded, options):
+    record_without_a_kv_size(**recorded)
+    code, output = command("tune", *TARGETS, *options)
+    assert code == 2 and "does not know kv_bytes_per_token" in output
+
+
+def test_without_a_host_tier_the_kv_size_stays_unknown(command):
+    record_without_a_kv_size()
+    code, report = command("tune", *TARGETS, "--runs", "1", "--json")
+    assert (code, report["machine"]["kv_bytes_per_token"]) == (0, 0)
 
 
 def test_without_evidence_for_a_winner_nothing_is_saved(command):
