@@ -1,0 +1,10 @@
+format: 1
+max_num_seqs: 8
+prefill_policy: adaptive
+target_itl_ms: 47.5
+kv_offload_gib: 0.5
+max_cold_wait_s: 20
+target_ttft_ms: 900
+shed_late: 1
+min_target_ttft_ms: 200
+min_target_itl_ms: 15
