@@ -16,8 +16,9 @@ STATS = "v1/metrics/stats.py"
 STAT_LOGGERS = "v1/metrics/loggers.py"
 ENVS = "envs.py"
 OLD_MODEL_RUNNER = "v1/worker/gpu_model_runner.py"
+OLD_DRAFTER = "v1/worker/gpu/spec_decode/autoregressive/speculator.py"
 # Later releases deleted these, and with them the faults that their rules mend.
-RETIRED_FILES = frozenset({OLD_MODEL_RUNNER})
+RETIRED_FILES = frozenset({OLD_MODEL_RUNNER, OLD_DRAFTER})
 
 # The feature that the patch cannot do without: the flags, both policies and the fixes they need.
 CORE = "core"

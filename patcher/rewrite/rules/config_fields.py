@@ -24,7 +24,7 @@ THRESHOLD_HELP = (
     "are not capped. Otherwise it is vLLM's own cap on the prompt tokens that one request takes "
     'in a step; 0 means no cap. Ignored when chunked prefill is off."""'
 )
-FIELDS = "\n\n".join(f'{f.name}: {f.type} = {f.default}\n"""{f.help}"""' for f in NEW_FIELDS)
+FIELDS = "\n".join(f'{f.name}: {f.type} = {f.default}\n"""{f.help}"""' for f in NEW_FIELDS)
 
 RULE = Rule(
     name="config-fields",

@@ -47,6 +47,7 @@ SCHEDULER_ATTRIBUTES = (
     "num_sampled_tokens_per_step",
     "num_spec_tokens",
     "num_waiting_for_streaming_input",
+    "requests",
     "running",
 )
 

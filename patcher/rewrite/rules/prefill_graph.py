@@ -5,7 +5,7 @@ tokens, with k speculative tokens, the graph then never writes the recurrent sta
 https://github.com/vllm-project/vllm/issues/49918
 """
 
-from patcher.rewrite.edits import OLD_MODEL_RUNNER, Action, Contains, Edit, Rule
+from patcher.rewrite.edits import OLD_DRAFTER, OLD_MODEL_RUNNER, Action, Contains, Edit, Rule
 
 FEATURE = "prefill-graph"
 EXECUTE = "GPUModelRunner.execute_model"
@@ -70,7 +70,7 @@ DRAFT = Rule(
     name="prefill-graph-draft",
     feature=FEATURE,
     fixed_in="0.28.0",
-    file="v1/worker/gpu/spec_decode/autoregressive/speculator.py",
+    file=OLD_DRAFTER,
     edits=(
         Edit(
             Action.INSERT_AFTER,
@@ -80,8 +80,7 @@ DRAFT = Rule(
             if self.vllm_config.model_config.is_hybrid and input_batch.is_prefilling_np.any():
                 uniform_token_count = None
             """,
+            when=Contains(PROPOSE, "get_uniform_token_count(...)"),
         ),
     ),
-    needs=(Contains(PROPOSE, "input_batch"),),
-    upstream=(Contains(PROPOSE, "get_uniform_decode_token_count(...)"),),
 )

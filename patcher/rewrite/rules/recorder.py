@@ -26,10 +26,7 @@ HOOKS = Rule(
         wrap("Scheduler._free_request", "prefill_hooks.free_request"),
         wrap("Scheduler.shutdown", "prefill_hooks.shutdown"),
     ),
-    needs=(
-        Contains(INIT, "hash_block_size = block_size"),
-        Contains(INIT, "self.kv_cache_config = kv_cache_config"),
-    ),
+    needs=(Contains(INIT, "self.kv_cache_config = kv_cache_config"),),
 )
 
 SETUP = Rule(
