@@ -1,4 +1,6 @@
 import functools
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -24,3 +26,15 @@ def tree(tmp_path):
 @pytest.fixture
 def patched(tmp_path):
     return Tree.patched("0.24.0", tmp_path)
+
+
+@pytest.fixture(scope="session")
+def earlier_tool(request, tmp_path_factory):
+    """A folder with the `patcher` package of the commit that is the parameter."""
+    folder = tmp_path_factory.mktemp(request.param)
+    command = ["git", "archive", request.param, "patcher"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs a clone whose history holds {request.param}")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from patcher.cli.main import main
-from patcher.rewrite import operations, payload
+from patcher.rewrite import operations, payload, plan
 from patcher.rewrite.edits import ENGINE_ARGS
 from patcher.rewrite.record import RECORD_FILE, digest
 from patcher.rewrite.rules import RULES, RULES_BY_FILE
@@ -20,9 +20,15 @@ from patcher.rewrite.rules.engine_flags import RULE as FLAGS
 
 from .trees import RELEASES, Tree
 
-UPSTREAM = {"0.24.0": {"aborted-offload"}}
-UPSTREAM["0.32.0"] = UPSTREAM["0.24.0"] | {"api-key", "priority-preemption", "two-images"}
-UPSTREAM["0.35.0"] = UPSTREAM["0.32.0"] | {
+UPSTREAM = {"0.24.0": {"aborted-offload", "compile-cache"}}
+UPSTREAM["0.32.0"] = UPSTREAM["0.24.0"] | {
+    "api-key",
+    "prefill-graph-draft",
+    "prefill-graph-v2",
+    "priority-preemption",
+    "two-images",
+}
+UPSTREAM["0.36.0"] = UPSTREAM["0.32.0"] - {"compile-cache"} | {
     "prefill-graph",
     "seeded-on-cpu",
     "whole-prompt-encoder",
@@ -37,6 +43,7 @@ def test_patch_check_and_revert(version, tmp_path):
     assert tree.code("--check") == 1
     report = tree.run()
     assert (report["exit_code"], report["vllm_version"]) == (0, version)
+    assert report["left_out"] == {}
     assert {rule for rule, how in report["rules"].items() if how == "upstream"} == UPSTREAM[version]
     assert tree.code("--check") == 0
     patched = tree.snapshot()
@@ -78,8 +85,16 @@ def test_a_missing_policy_file_is_found_and_repaired(patched):
     assert [patched.code(), patched.code("--check")] == [0, 0]
 
 
-def test_a_matching_record_is_no_proof_without_the_code(patched):
-    patched.edit(patched.scheduler, "self.prefill_policy.end_step(scheduler_output)", "pass")
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("self.prefill_policy.offer_next()", "True"),
+        ("@prefill_hooks.schedule", "# @prefill_hooks.schedule"),
+        ("@prefill_hooks.add_request", "@prefill_hooks.schedule"),
+    ],
+)
+def test_a_matching_record_is_no_proof_without_the_code(patched, old, new):
+    patched.edit(patched.scheduler, old, new)
     record = json.loads((patched.package / RECORD_FILE).read_text())
     record["files"]["v1/core/sched/scheduler.py"]["patched"] = digest(
         patched.scheduler.read_bytes()
@@ -91,7 +106,7 @@ def test_a_matching_record_is_no_proof_without_the_code(patched):
 
 
 def test_vllm_upgraded_over_a_patched_tree_is_stock_again(patched):
-    Tree.stock("0.35.0", patched.root)
+    Tree.stock("0.36.0", patched.root)
     upgraded = patched.scheduler.read_bytes()
     assert [patched.code(*a) for a in (["--check"], [], ["--check"], ["--revert"])] == [1, 0, 0, 0]
     assert patched.scheduler.read_bytes() == upgraded
@@ -104,7 +119,7 @@ def test_a_tree_patched_by_an_older_tool_upgrades_in_one_run(tree, monkeypatch):
             "_prefill/gone.py": b"",
             "_prefill/settings.py": b"OLD = 1\n",
         }
-        older.setattr(operations, "policy_files", lambda: files)
+        older.setattr(plan, "policy_files", lambda left_out: files)
         older.setattr(operations, "fingerprint", lambda: "older")
         older.setitem(RULES_BY_FILE, ENGINE_ARGS, [replace(FLAGS, edits=FLAGS.edits[:1])])
         tree.run()
@@ -151,7 +166,7 @@ def test_an_unusable_record_changes_nothing(patched, record, message):
 
 
 def test_an_untested_release_warns_or_is_refused(tree, capsys):
-    tree.edit(tree.package / "_version.py", "0.24.0", "0.99.0")
+    tree.call_it("0.99.0")
     assert tree.code("--require-tested") == 4
     assert tree.code("--check") == 1
     assert tree.code() == 0
@@ -178,8 +193,13 @@ def test_the_policy_imports_only_itself_and_what_vllm_brings():
                 assert node.level or node.module.partition(".")[0] in allowed, name
 
 
-def test_the_docs_list_exactly_the_rules():
+def test_the_docs_list_exactly_the_rules_with_their_features_and_releases():
     page = (Path(__file__).parents[2] / "docs/patch.md").read_text()
     table = page.split("## Rules")[1].split("\n## ")[0]
-    cells = "".join(line.split("|")[1] for line in table.splitlines() if line.startswith("| `"))
-    assert sorted(cells.split("`")[1::2]) == sorted(rule.name for rule in RULES)
+    rows = [line.split("|")[1:4] for line in table.splitlines() if line.startswith("| `")]
+    listed = [
+        (name, feature.strip(" `") or name, fixed_in.strip())
+        for names, feature, fixed_in in rows
+        for name in names.split("`")[1::2]
+    ]
+    assert sorted(listed) == sorted((r.name, r.feature, r.fixed_in or "") for r in RULES)

@@ -28,8 +28,8 @@ def narrow_with_tabs_and_crlf(path):
     [
         ("0.24.0", without_comments),
         ("0.24.0", narrow_with_tabs_and_crlf),
-        ("0.35.0", without_comments),
-        ("0.35.0", narrow_with_tabs_and_crlf),
+        ("0.36.0", without_comments),
+        ("0.36.0", narrow_with_tabs_and_crlf),
     ],
 )
 def test_reformatted_source_gets_the_same_patch(version, reformat, tmp_path):

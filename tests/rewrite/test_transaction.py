@@ -201,7 +201,7 @@ def test_a_read_only_tree_can_be_checked_but_not_changed(public_folder):
             if os.geteuid() == 0:  # root ignores modes, and nobody cannot enter root's folders
                 patched.code("--check")
                 files = payload.policy_files()
-                payload.policy_files = status.policy_files = lambda: files
+                payload.policy_files = status.policy_files = lambda left_out=(): files
                 os.setuid(65534)
             codes = [patched.code("--check"), patched.code(), patched.code("--revert")]
         finally:

@@ -1,4 +1,4 @@
-"""Trees that the first release of this tool really patched."""
+"""Trees that earlier versions of this tool really patched."""
 
 import compileall
 import shutil
@@ -14,12 +14,13 @@ def sources(tree):
     return {name: entry for name, entry in tree.snapshot().items() if name.endswith(".py")}
 
 
+@pytest.mark.parametrize("earlier_tool", ["887602f", "6df6148"], indirect=True)
 @pytest.mark.parametrize("version", ["0.24.0", "0.35.0"])
-def test_it_upgrades_in_one_run_and_reverts_byte_for_byte(version, first_release, tmp_path):
+def test_it_upgrades_in_one_run_and_reverts_byte_for_byte(version, earlier_tool, tmp_path):
     tree = Tree.stock(version, tmp_path / "upgraded")
     stock = tree.snapshot()
     command = [sys.executable, "-m", "patcher", "patch", "--root", tree.root]
-    subprocess.run(command, cwd=first_release, check=True)
+    subprocess.run(command, cwd=earlier_tool, check=True)
     compileall.compile_dir(tree.package / "_prefill", quiet=1)
     assert tree.run("--check")["state"] == "other-version"
     not_upgraded = Tree(shutil.copytree(tree.root, tmp_path / "not upgraded"))

@@ -15,7 +15,7 @@ from patcher.rewrite.payload import POLICY_FOLDER
 from patcher.rewrite.record import STATE_FOLDER
 from patcher.rewrite.rules import RULES_BY_FILE
 
-RELEASES = ("0.24.0", "0.32.0", "0.35.0")
+RELEASES = ("0.24.0", "0.32.0", "0.36.0")
 
 
 @dataclass
@@ -71,6 +71,14 @@ class Tree:
             )
             for path in self.package.rglob("*")
         }
+
+    def write(self, name, text):
+        (self.package / name).unlink()  # it may be a link to the cached wheel's file
+        (self.package / name).write_text(text)
+
+    def call_it(self, version):
+        self.write("_version.py", f"__version__ = {version!r}\n")
+        return self
 
     def edit(self, path, old, new):
         text = path.read_text()
