@@ -13,6 +13,7 @@ from patcher.engine.wheels import copy_tree, stock_tree
 from patcher.rewrite.releases import TESTED_RELEASES
 from tests.conftest import ON_VLLM
 from tests.matrix.audit import unreviewed
+from tests.matrix.rules import objections
 
 SUPPORT_PAGE = Path(__file__).parents[2] / "docs/support.md"
 HEADER = "| vLLM | Behaviour tests | Rules already upstream |\n|---|---|---|\n"
@@ -41,11 +42,16 @@ def table_row(version):
         raise Failed(
             "review these, then list them in tests/matrix/audit.py:\n" + "\n".join(findings)
         )
+    if findings := objections(version):
+        raise Failed("\n".join(findings))
     with tempfile.TemporaryDirectory() as folder:
         tree = copy_tree(stock, Path(folder))
         patch = ["patcher", "patch", "--root", tree]
         run(*patch)
-        rules = json.loads(run(*patch, "--check", "--json"))["rules"]
+        report = json.loads(run(*patch, "--check", "--json"))
+        if report["left_out"]:
+            raise Failed("\n".join(report["left_out"].values()))
+        rules = report["rules"]
         tests = ["pytest", ON_VLLM, "-q", "--show-capture=no", "-k", "not deliberate_break"]
         summary = run(*tests, f"--vllm={version}", f"--vllm-tree={tree}").splitlines()[-1]
         run(*patch, "--revert")

@@ -14,6 +14,8 @@ REVIEWED = {
     "engine/arg_utils.py reads T in create_engine_config": "safe: passes it on",
     "v1/core/sched/scheduler.py reads T in schedule": "safe: 0 caps nothing",
     "v1/core/sched/scheduler.py reads T in _mamba_block_aligned_split": "safe: 0 means no cap",
+    "v1/core/sched/scheduler.py reads T in _effective_long_prefill_threshold": "safe: 0 stays 0",
+    "v1/core/sched/scheduler.py reads T in _validate_prefill_chunk_alignment": "safe: 0 passes",
     "models/deepseek_v41/nvidia/model_state.py reads T in _skip_tail_min_remaining": "refused",
     "v1/core/sched/async_scheduler.py subclasses as AsyncScheduler": "safe: tested",
     "v1/core/sched/diffusion_scheduler.py subclasses as DiffusionScheduler": "refused",

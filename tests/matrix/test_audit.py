@@ -9,7 +9,7 @@ from .audit import REVIEWED, findings, unreviewed
 
 
 def test_the_newest_release_has_only_reviewed_readers_and_subclasses():
-    found = set(findings(stock_tree("0.35.0") / "vllm"))
+    found = set(findings(stock_tree(TESTED_RELEASES[-1]) / "vllm"))
     assert found <= set(REVIEWED)
     assert any("deepseek_v41" in finding for finding in found)
 
