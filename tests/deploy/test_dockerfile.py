@@ -22,7 +22,7 @@ def base(tmp_path_factory):
     base = tmp_path_factory.mktemp("base")
     run(sys.executable, "-m", "venv", base / "opt/venv").check_returncode()
     run(base / "opt/venv/bin/python3", "-m", "pip", "install", "pyyaml").check_returncode()
-    shutil.copytree(stock_tree("0.24.0"), base / SITE, dirs_exist_ok=True)
+    shutil.copytree(stock_tree("0.36.0"), base / SITE, dirs_exist_ok=True)
     write_program(base / "opt/venv/bin/vllm", RECORDER, python="/usr/bin/env python3")
     (base / "usr/local/bin").mkdir(parents=True)
     return base
@@ -86,7 +86,7 @@ def test_only_vllm_and_the_tools_own_files_differ_from_the_base(image, base):
     assert not removed
     allowed = (
         f"{SITE}/vllm/",
-        f"{SITE}/vllm-0.24.0.dist-info/RECORD",
+        f"{SITE}/vllm-0.36.0.dist-info/RECORD",
         "opt/vllm-prefill/",
         "usr/local/bin/vllm-prefill",
     )
@@ -122,9 +122,9 @@ def test_labels(image):
 
 def test_an_untested_release_fails_the_build_unless_allowed(base, project, tmp_path):
     newer = shutil.copytree(base, tmp_path / "newer", symlinks=True)
-    info = (newer / SITE / "vllm-0.24.0.dist-info").rename(newer / SITE / "vllm-9.0.0.dist-info")
+    info = (newer / SITE / "vllm-0.36.0.dist-info").rename(newer / SITE / "vllm-9.0.0.dist-info")
     for path in (info / "METADATA", newer / SITE / "vllm/_version.py"):
-        path.write_text(path.read_text().replace("0.24.0", "9.0.0"))
+        path.write_text(path.read_text().replace("0.36.0", "9.0.0"))
     with pytest.raises(BuildFailed, match=r"(?s)exit 4: .*9\.0\.0"):
         Builder(project, newer, tmp_path / "refused/root").build()
     allowed = Builder(project, newer, tmp_path / "allowed/root", ALLOW_UNTESTED="1").build()
