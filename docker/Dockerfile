@@ -1,5 +1,5 @@
 # An official vLLM image with the scheduler patched. Build from the repository root.
-ARG BASE_IMAGE=vllm/vllm-openai:v0.36.0
+ARG BASE_IMAGE=vllm/vllm-openai:v0.24.0-ubuntu2404
 ARG TOOL_DIR=/opt/vllm-prefill
 
 # Install the tool into its own folder, so that no package of the base changes.

@@ -39,6 +39,7 @@ jobs:
         include:
           - {base: "vllm/vllm-openai:v0.24.0-ubuntu2404", name: v0.24.0}
           - {base: "vllm/vllm-openai:v0.24.0-cu129-ubuntu2404", name: v0.24.0-cu129}
+          - {base: "vllm/vllm-openai:v0.35.0", name: v0.35.0}
           - {base: "vllm/vllm-openai:v0.36.0", name: v0.36.0}
           - {base: "vllm/vllm-openai-cpu:v0.24.0", name: v0.24.0-cpu}
     env:

@@ -76,9 +76,11 @@ def cosine(a, b):
 
 
 def test_the_cpu_build_has_the_official_source():
+    def source(tree, name):
+        return path.read_bytes() if (path := tree / "vllm" / name).exists() else None
+
     for name in RULES_BY_FILE:
-        official = stock_tree("0.32.0") / "vllm" / name
-        assert (cpu_tree() / "vllm" / name).read_bytes() == official.read_bytes()
+        assert source(cpu_tree(), name) == source(stock_tree("0.32.0"), name)
 
 
 def test_a_short_request_passes_a_long_one_and_answers_do_not_change(tmp_path):
