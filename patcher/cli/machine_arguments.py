@@ -40,7 +40,8 @@ def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--cost-model",
         metavar="NAME|FILE",
-        help=f"{' or '.join(BUILT_IN)}, or a file from `calibrate` (default: {REFERENCE.name})",
+        help=f"{', '.join(BUILT_IN)}, a file from `calibrate`, or a measured curve of step times "
+        f"(default: {REFERENCE.name})",
     )
     source.add_argument(
         "--model-config",

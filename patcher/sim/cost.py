@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from math import expm1
 
 from patcher.engine.shape import ModelShape
+from patcher.sim.curve import Curve
 from patcher.sim.effects import Effects
 
 
@@ -28,6 +29,12 @@ class CostModel:
     # Reading every routed expert, and reading those that one token reaches.
     expert_read_ms: float = 0.0
     expert_read_per_token_us: float = 0.0
+    # Measured, and added to the rest: it usually stands in for the weights and the tokens.
+    curve: Curve | None = None
+
+    @property
+    def coefficients(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if name != "curve"}
 
     def step_seconds(self, tokens: Iterable[int], context: Iterable[int]) -> float:
         """For requests that each add `tokens` to a `context` already in the cache."""
@@ -54,6 +61,8 @@ class CostModel:
         ms += (self.serial_per_token_us * tokens + self.per_request_us * requests) / 1e3
         if every_ms := self.expert_read_ms:  # Tokens share more experts as the batch grows.
             ms -= every_ms * expm1(-self.expert_read_per_token_us * tokens / 1e3 / every_ms)
+        if self.curve:
+            ms += self.curve.ms_at(tokens)
         return ms / 1e3
 
     def alone_seconds(self, prompt_tokens: int) -> float:
@@ -63,7 +72,8 @@ class CostModel:
 
     def scaled(self, factor: float) -> "CostModel":
         """The same machine, `factor` times slower."""
-        return CostModel(*(factor * value for value in vars(self).values()))
+        slower = {name: factor * value for name, value in self.coefficients.items()}
+        return CostModel(**slower, curve=self.curve and self.curve.scaled(factor))
 
 
 @dataclass(frozen=True)

@@ -411,4 +411,4 @@ def test_a_saved_estimate_is_the_same_machine(machine, tmp_path):
     saved = machine(None, f"--cost-model {path}")
     assert (saved.name, saved.shape, saved.default_sequences) == (direct.name, direct.shape, 1024)
     assert saved.kv_bytes_per_token == direct.kv_bytes_per_token
-    assert vars(saved.cost) == pytest.approx(vars(direct.cost), rel=1e-3)
+    assert saved.cost.coefficients == pytest.approx(direct.cost.coefficients, rel=1e-3)

@@ -54,7 +54,7 @@ def test_a_file_as_a_person_writes_it(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format: 1", "format: 2\nnovelty: 1", "reads only format 1"),
+        ("format: 1", "format: 3\nnovelty: 1", "reads only formats 1 and 2"),
         ("format: 1", "", "has no format"),
         ("per_token_us: 24.6", "per_token_ms: 24.6", "line 6: .*did you mean per_token_us"),
         ("  weight_read_ms: 5.7\n", "", "cost has no weight_read_ms"),
@@ -80,4 +80,5 @@ def test_the_manual_has_a_valid_example_and_every_coefficient_and_gpu(tmp_path):
     manual = MANUAL.read_text()
     [example] = re.findall(r"(?s)```yaml\n(.*?)```", manual)
     assert load(tmp_path, example).fit_error
-    assert [name for name in (*vars(REFERENCE.cost), *GPUS) if f"`{name}`" not in manual] == []
+    names = (*REFERENCE.cost.coefficients, "step_ms_by_tokens", *GPUS)
+    assert [name for name in names if f"`{name}`" not in manual] == []

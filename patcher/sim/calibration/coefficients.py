@@ -38,7 +38,8 @@ def fit_coefficients(
 
     def cost_at(point: Vector) -> CostModel:
         return CostModel(
-            **{k: v * x for (k, v), x in zip(sizes.items(), point.tolist(), strict=True)}
+            **{k: v * x for (k, v), x in zip(sizes.items(), point.tolist(), strict=True)},
+            curve=None,
         )
 
     def residuals(point: Vector) -> Vector:

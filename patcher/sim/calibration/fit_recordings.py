@@ -89,13 +89,17 @@ def fit_recordings(
     if any(recording.at_client for recording in replayer.recordings):
         guesses["front_end_per_token_us"] = 4.0
     # The search multiplies, so it cannot move a zero. Queues hide a fixed latency.
-    known = {k: v for k, v in vars(start.cost).items() if v and k != "request_latency_ms"}
+    known = {k: v for k, v in start.cost.coefficients.items() if v and k != "request_latency_ms"}
+    if curve := start.cost.curve:  # Its shape was measured, so only its scale is fitted.
+        known["curve"] = 1.0
     initial = guesses | known if add_optional else known
     weights = np.array([_WEIGHTS[figure.statistic] for figure in replayer.figures])
 
     def cost_at(point: Vector) -> CostModel:
         factors = zip(initial.items(), np.exp(point).tolist(), strict=True)
-        return replace(start.cost, **{name: value * by for (name, value), by in factors})
+        found = {name: value * by for (name, value), by in factors}
+        scaled = curve and curve.scaled(found.pop("curve"))
+        return replace(start.cost, **found, curve=scaled)
 
     @cache
     def ratios(cost: CostModel) -> list[float]:
