@@ -10,49 +10,76 @@ import numpy as np
 from benchmarks.remembered import Remembered
 from patcher.errors import UserError
 from patcher.report.text import format_table
-from patcher.sim.job import Run
+from patcher.sim.job import Job, Run
 from patcher.sim.regret.bound import Times, shares_of_bound, times_of
-from patcher.sim.regret.draws import draw, jobs_for_seed
+from patcher.sim.regret.draws import SetUp, draw, jobs_for
 from patcher.sim.simulator import Simulator
 
-NAMES = {"total_s": "Total time", "mean_ttft_s": "Mean TTFT", "worst_ttft_s": "Worst TTFT"}
+NAMES = {
+    "total_s": "Total time",
+    "mean_request_s": "Mean request time",
+    "mean_ttft_s": "Mean TTFT",
+    "worst_ttft_s": "Worst TTFT",
+}
 PERCENTILES = {"Least": 0, "p10": 10, "Median": 50, "p90": 90, "p99": 99, "Most": 100}
+TARGETS_MS = {"none": None, "50": 50}
+LEAST_INSIDE_PERCENT, MOST_SHARE = 98, 1.3
 
 
 class Outcome(NamedTuple):
-    seed: int
+    set_up: SetUp
+    target_ms: float | None
     stock: Times
     ours: Times
 
     @property
+    def shares(self) -> dict[str, float]:
+        has_target, fixed = self.target_ms is not None, self.set_up.clients is not None
+        return shares_of_bound(self.ours, self.stock, has_target=has_target, fixed_clients=fixed)
+
+    @property
     def share(self) -> float:
-        return max(shares_of_bound(self.ours, self.stock).values())
+        return max(self.shares.values())
 
 
 def _read(run: Run) -> Times:
     return times_of(run.results)
 
 
-def measure(remembered: Remembered, seeds: range) -> list[Outcome]:
-    jobs = (job for seed in seeds for job in jobs_for_seed(seed))
-    times = (Times(*each) for each in remembered.read(jobs, _read, "the bound's times"))
+def _title(target_ms: float | None) -> str:
+    return "no target" if target_ms is None else f"a target of {target_ms:g} ms"
+
+
+def measure(remembered: Remembered, seeds: range, targets_ms: list[int | None]) -> list[Outcome]:
+    set_ups = [draw(seed) for seed in seeds]
+    jobs: list[Job] = []
+    for set_up in set_ups:
+        pairs = [jobs_for(set_up, target_ms) for target_ms in targets_ms]
+        jobs += [pairs[0].stock, *(pair.ours for pair in pairs)]
+    times = (Times(*each) for each in remembered.read(jobs, _read, repr(Times._fields)))
     outcomes = []
-    for seed in seeds:
-        outcomes.append(Outcome(seed, next(times), next(times)))
-        if (share := outcomes[-1].share) > 1:
-            print(f"Seed {seed} reaches {share:.2f} x the bound.", file=sys.stderr, flush=True)
+    for set_up in set_ups:
+        stock = next(times)
+        for target_ms in targets_ms:
+            outcomes.append(Outcome(set_up, target_ms, stock, next(times)))
+            if (share := outcomes[-1].share) > 1:
+                news = f"Seed {set_up.seed} reaches {share:.2f} x the bound"
+                print(f"{news} with {_title(target_ms)}.", file=sys.stderr, flush=True)
     return outcomes
 
 
 def distribution(outcomes: list[Outcome]) -> str:
+    """Each time is counted in the set-ups where the bound limits it."""
+
     def row(name: str, values: list[float]) -> list[str]:
         found = np.percentile(values, list(PERCENTILES.values()), method="nearest")
         return [name, *(f"{value:.2f}" for value in found)]
 
-    rows = [
-        row(f"{name}, x stock", [getattr(o.ours, key) / getattr(o.stock, key) for o in outcomes])
-        for key, name in NAMES.items()
-    ]
+    rows = []
+    for key, name in NAMES.items():
+        if limited := [outcome for outcome in outcomes if key in outcome.shares]:
+            ratios = [getattr(o.ours, key) / getattr(o.stock, key) for o in limited]
+            rows.append(row(f"{name}, x stock", ratios))
     rows.append(row("Share of the bound", [outcome.share for outcome in outcomes]))
     return format_table(["", *PERCENTILES], rows)
 
@@ -61,18 +88,32 @@ def worst_cases(outcomes: list[Outcome], count: int) -> str:
     worst = sorted(outcomes, key=lambda outcome: -outcome.share)[:count]
     rows = [
         [
-            str(outcome.seed),
+            str(outcome.set_up.seed),
             f"{outcome.share:.2f}",
+            NAMES[max(outcome.shares, key=outcome.shares.__getitem__)],
             *(f"{a:.2f} / {b:.2f}" for a, b in zip(outcome.ours, outcome.stock, strict=True)),
         ]
         for outcome in worst
     ]
-    header = ["Seed", "Share of the bound", *(f"{name}, s" for name in NAMES.values())]
+    header = ["Seed", "Share of the bound", "On", *(f"{name}, s" for name in NAMES.values())]
     set_ups = (
-        " ".join(f"{name}={value}" for name, value in asdict(draw(o.seed)).items() if value)
+        " ".join(f"{name}={value}" for name, value in asdict(o.set_up).items() if value)
         for o in worst
     )
     return "\n".join(["The worst, adaptive / stock:", format_table(header, rows), "", *set_ups])
+
+
+def report(outcomes: list[Outcome], worst: int) -> bool:
+    """Prints the outcomes of one target, and says whether they pass."""
+    kept = sum(outcome.share <= 1 for outcome in outcomes)
+    far = sum(outcome.share > MOST_SHARE for outcome in outcomes)
+    passes = 100 * kept >= LEAST_INSIDE_PERCENT * len(outcomes) and not far
+    verdict = (
+        f"With {_title(outcomes[0].target_ms)}, {kept} of {len(outcomes)} set-ups keep the bound, "
+        f"and {far} are over {MOST_SHARE} times it: {'pass' if passes else 'FAIL'}."
+    )
+    print("", verdict, "", distribution(outcomes), "", worst_cases(outcomes, worst), sep="\n")
+    return passes
 
 
 def main() -> int:
@@ -81,11 +122,12 @@ def main() -> int:
         "--seeds",
         type=int,
         nargs=2,
-        default=(3000, 3300),
+        default=(5000, 5300),
         metavar=("FIRST", "END"),
-        help="END is left out (default: 3000 3300; develop on seeds below 3000)",
+        help="END is left out (default: 5000 5300; develop on seeds below 3000)",
     )
     parser.add_argument("--seed", type=int, help="one set-up alone")
+    parser.add_argument("--target", choices=TARGETS_MS, help="only this one, in ms (default: both)")
     parser.add_argument("--worst", type=int, default=8, metavar="N", help="list the N worst")
     parser.add_argument("--vllm", default="0.35.0", metavar="VERSION")
     parser.add_argument("--workers", type=int)
@@ -93,14 +135,12 @@ def main() -> int:
     seeds = range(*args.seeds) if args.seed is None else range(args.seed, args.seed + 1)
     if not seeds:
         parser.error("--seeds needs FIRST below END")
+    targets_ms = [ms for name, ms in TARGETS_MS.items() if args.target in (None, name)]
     with Simulator(args.vllm, args.workers) as simulator:
-        outcomes = measure(Remembered(simulator), seeds)
-    kept = sum(outcome.share <= 1 for outcome in outcomes)
-    twice = sum(outcome.share > 2 for outcome in outcomes)
+        outcomes = measure(Remembered(simulator), seeds, targets_ms)
     print(f"Times are modelled: vLLM {args.vllm}'s own scheduler, seeds {seeds[0]} to {seeds[-1]}.")
-    print(f"{kept} of {len(seeds)} set-ups keep the bound, and {twice} pass twice it.")
-    print("", distribution(outcomes), "", worst_cases(outcomes, args.worst), sep="\n")
-    return int(kept < 0.99 * len(seeds) or twice > 0)
+    verdicts = [report([o for o in outcomes if o.target_ms == ms], args.worst) for ms in targets_ms]
+    return int(not all(verdicts))
 
 
 if __name__ == "__main__":

@@ -13,14 +13,16 @@ import patcher
 from patcher.engine.wheels import cache_folder
 from patcher.rewrite.payload import fingerprint
 from patcher.rewrite.record import digest
+from patcher.sim.cost import CostModel
 from patcher.sim.job import Job, Run
-from patcher.sim.regret.draws import jobs_for_seed
+from patcher.sim.regret.draws import draw_dense, jobs_for
 from patcher.sim.simulator import Simulator
 from patcher.workload.trace import Trace
 
-# Between them they have every feature that a set-up can draw.
+# Between them they have every feature that a dense set-up can draw.
 _WITNESS_SEEDS = range(12)
 _WITNESS_REQUESTS = 25
+_WITNESS_STEPS = (1, 20, 700, 5000, 50_000)  # tokens
 
 
 class Remembered:
@@ -54,7 +56,7 @@ class Remembered:
         source = b"".join([self._simulator.version.encode(), *map(Path.read_bytes, paths)])
         file = self._folder / f"{digest(source)}.behaviour"
         if not file.exists():
-            jobs = (jobs_for_seed(seed).stock for seed in _WITNESS_SEEDS)
+            jobs = (jobs_for(draw_dense(seed)).stock for seed in _WITNESS_SEEDS)
             runs = self._simulator.run_all(
                 Job(job.trace.select(0, _WITNESS_REQUESTS), job.machine, job.arguments)
                 for job in jobs
@@ -72,11 +74,14 @@ def _essence(value: Any) -> Any:
         return digest(requests + tree), value.concurrency, value.time_limit_s
     if not is_dataclass(value):
         return value
-    return {
+    essence = {
         each.name: _essence(getattr(value, each.name))
         for each in fields(value)
         if each.default is MISSING or getattr(value, each.name) != each.default
     }
+    if isinstance(value, CostModel) and (value.curve or value.expert_read_ms):  # No witness has.
+        essence["steps"] = [value.step_seconds([tokens], [0]) for tokens in _WITNESS_STEPS]
+    return essence
 
 
 def _write(file: Path, text: str) -> None:

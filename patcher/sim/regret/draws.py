@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from patcher.engine.shape import ModelShape
-from patcher.sim.cost import REFERENCE, Machine
+from patcher.sim.cost import REFERENCE, CostModel, Machine
 from patcher.sim.effects import Effects
 from patcher.sim.regret.bound import STOCK_BUDGET, Pair, beside_stock
 from patcher.workload.prefix_tree import ROOT, PrefixTree
@@ -25,6 +25,17 @@ _LONGEST_CONVERSATION = 6
 _HYBRID_BLOCKS = (528, 1072, 2176)
 # A hybrid model's request holds a few blocks of state beside its tokens.
 _STATE_BLOCKS = 4
+_BUDGETS = (2048, STOCK_BUDGET)  # vLLM's defaults, on smaller and on larger GPUs.
+# An MoE model's kernels are less efficient than a dense model's of as many active weights.
+_EXPERT_TOKEN_COST = 2
+
+
+@dataclass(frozen=True)
+class Experts:
+    """An MoE model: a step's time rises steeply until it reads every expert, and then flattens."""
+
+    active: float  # The share of the weights that one token reads.
+    tokens: int  # A step of so many reads 95% of the rest.
 
 
 @dataclass(frozen=True)
@@ -44,9 +55,20 @@ class SetUp:
     mean_output: int
     sharing: str
     host_tier: float | None  # Its size, in KV caches.
+    budget: int = STOCK_BUDGET
+    experts: Experts | None = None
 
 
 def draw(seed: int) -> SetUp:
+    dense, rng = draw_dense(seed), random.Random(f"budget and experts {seed}")
+    # vLLM needs a budget of one hybrid block at least.
+    budget = rng.choice([each for each in _BUDGETS if each >= (dense.hybrid_block or 0)])
+    experts = Experts(round(rng.uniform(0.1, 0.25), 2), rng.randint(30, 80))
+    return replace(dense, budget=budget, experts=rng.choice((None, None, experts)))
+
+
+def draw_dense(seed: int) -> SetUp:
+    """The seed's set-up with no experts, at the larger budget."""
     rng = random.Random(f"set-up {seed}")
 
     def spread(low: float, high: float) -> float:
@@ -71,11 +93,11 @@ def draw(seed: int) -> SetUp:
     )
 
 
-def jobs_for_seed(seed: int) -> Pair:
-    return jobs_for(draw(seed))
+def jobs_for_seed(seed: int, target_itl_ms: float | None = None) -> Pair:
+    return jobs_for(draw(seed), target_itl_ms)
 
 
-def jobs_for(set_up: SetUp) -> Pair:
+def jobs_for(set_up: SetUp, target_itl_ms: float | None = None) -> Pair:
     rng = random.Random(f"traffic {set_up.seed}")
     tree = PrefixTree()
     requests = _requests(set_up, tree, rng)
@@ -95,6 +117,8 @@ def jobs_for(set_up: SetUp) -> Pair:
     return beside_stock(
         trace.paced(set_up.clients),
         machine,
+        target_itl_ms=target_itl_ms,
+        max_num_batched_tokens=set_up.budget,
         max_num_seqs=set_up.sequences,
         async_scheduling=set_up.overlapped,
         **tier,
@@ -132,11 +156,26 @@ def _machine(set_up: SetUp, requests: list[Request]) -> Machine:
         per_token_us=set_up.token_cost * reference.per_token_us,
         per_attention_pair_ns=set_up.token_cost * reference.per_attention_pair_ns,
     )
+    if set_up.experts:
+        cost = _with_experts(cost, set_up.experts)
     longest = max(request.prompt_tokens + request.output_tokens for request in requests)
     block = set_up.hybrid_block or ModelShape.block_size
     kv_tokens = max(round(set_up.kv_prompts * longest), longest + _STATE_BLOCKS * block)
     shape = ModelShape(longest, kv_tokens, block, hybrid=bool(set_up.hybrid_block))
     return Machine(f"seed {set_up.seed}", cost, shape, effects=Effects(set_up.floor_ms))
+
+
+def _with_experts(dense: CostModel, experts: Experts) -> CostModel:
+    """As many weights, of which a token uses few. Reading them hides none of the tokens' work."""
+    routed_ms = (1 - experts.active) * dense.weight_read_ms
+    return replace(
+        dense,
+        weight_read_ms=experts.active * dense.weight_read_ms,
+        per_token_us=0.0,
+        serial_per_token_us=_EXPERT_TOKEN_COST * experts.active * dense.per_token_us,
+        expert_read_ms=routed_ms,
+        expert_read_per_token_us=-math.log(1 - 0.95) * 1e3 * routed_ms / experts.tokens,
+    )
 
 
 def _busy_seconds(
@@ -151,9 +190,9 @@ def _busy_seconds(
     seconds = sum(request.output_tokens for request in requests) * decode_s / batch
     for request in requests:
         for start in range(
-            tree.end[tree.parent[request.prefix_node]], request.prompt_tokens, STOCK_BUDGET
+            tree.end[tree.parent[request.prefix_node]], request.prompt_tokens, set_up.budget
         ):
-            chunk = min(STOCK_BUDGET, request.prompt_tokens - start)
+            chunk = min(set_up.budget, request.prompt_tokens - start)
             step_s = cost.step_seconds([chunk, *[1] * batch], [start, *[mean_tokens] * batch])
             seconds += max(step_s, set_up.floor_ms / 1e3) - decode_s
     return seconds
