@@ -12,7 +12,7 @@ from patcher.workload.builtin import generate
 
 from .runner import Case, Runner
 from .sections import GOOD, METRICS, WORST_TTFT, azure, headline_cases, number
-from .settings import DEFAULTS, Setting, Space, policy
+from .settings import ADAPTIVE, DEFAULTS, TARGET_MS, Setting, Space, policy, with_target
 
 SECONDS, LONGEST_PAUSE_S = 1800, 60
 RECORDED = "claude_code"
@@ -32,9 +32,12 @@ FOR_SESSIONS = Space(
 )
 
 
+def _cold_wait_s(case: Case) -> int:
+    return 600 if "kv_offloading_size" in case.arguments else 360
+
+
 def holding_for(case: Case) -> Setting:
-    has_tier = "kv_offloading_size" in case.arguments
-    return policy("agents", max_cold_wait_s=600 if has_tier else 360)
+    return policy("agents", max_cold_wait_s=_cold_wait_s(case))
 
 
 def _per_second(summary: Summary) -> float:
@@ -79,7 +82,8 @@ def _table(runner: Runner, cases: list[Case]) -> str:
     def row(case: Case) -> list[str]:
         runs = runner.search(case, FOR_SESSIONS, _per_second)
         winner = max(runs, key=lambda setting: _per_second(runs[setting]))
-        ours = runner.run(case, [policy("adaptive"), holding_for(case)])
+        targeted = with_target("agents", TARGET_MS, max_cold_wait_s=_cold_wait_s(case))
+        ours = runner.run(case, [ADAPTIVE, holding_for(case), targeted])
         cells = (
             f"{number(_per_second(run))}, {METRICS[GOOD](run):.0f}%, "
             f"{number(METRICS[WORST_TTFT](run))} s"
@@ -88,14 +92,15 @@ def _table(runner: Runner, cases: list[Case]) -> str:
         return [case.name, *cells, f"{winner.name} (of {len(runs)})"]
 
     header = ["Turns/s, good, worst TTFT", "stock defaults", "best stock", "adaptive", "agents"]
-    return format_table([*header, "Best stock's setting"], runner.each(row, cases))
+    header += [f"agents, {TARGET_MS} ms", "Best stock's setting"]
+    return runner.table(header, runner.each(row, cases))
 
 
 def other_traffic(runner: Runner, traces: Path) -> Iterator[str]:
     """Holding cold prompts back should cost nothing where requests do not come back."""
     rows = []
     for case in (*headline_cases(traces), azure(traces)):
-        plain, holding = runner.run(case, [policy("adaptive"), holding_for(case)]).values()
+        plain, holding = runner.run(case, [ADAPTIVE, holding_for(case)]).values()
         readers = (_per_second, METRICS[GOOD])
         rows.append([case.name, *(f"{number(r(holding))} / {number(r(plain))}" for r in readers)])
     yield format_table(["agents / adaptive", "Requests/s", GOOD], rows)

@@ -12,8 +12,8 @@ from patcher.workload import Request, Trace
 from patcher.workload.prefix_tree import ROOT, PrefixTree
 
 from .runner import Case, Runner
-from .sections import headline_cases, number
-from .settings import BUDGETS, DEFAULTS, THRESHOLDS, Space, policy
+from .sections import at_load, headline_cases, number
+from .settings import BUDGETS, DEFAULTS, THRESHOLDS, Space, without_and_with_target
 
 SECONDS, CHAT_RATE, OUTPUT = 120, 2, 200
 CHAT_TARGETS = Targets(ttft_ms=500, tpot_ms=50)
@@ -62,13 +62,13 @@ def _flex_rate(summary: Summary) -> float:
 
 
 def flex(runner: Runner, traces: Path) -> Iterator[str]:
-    ours = policy("adaptive", target_ttft_ms=CHAT_TARGETS.ttft_ms)
+    ours = without_and_with_target("adaptive", target_ttft_ms=CHAT_TARGETS.ttft_ms)
     chat, batch, both = (
         Case("", _traffic(*parts), CHAT_TARGETS)
         for parts in ((True, False), (False, True), (True, True))
     )
-    chat_alone = _chat_good(runner.run(chat, [ours])[ours])
-    flex_alone = max(map(_flex_rate, runner.run(batch, [DEFAULTS, ours]).values()))
+    chat_alone = max(map(_chat_good, runner.run(chat, ours).values()))
+    flex_alone = max(map(_flex_rate, runner.run(batch, [DEFAULTS, *ours]).values()))
 
     def score(summary: Summary) -> float:
         """Chat comes first: a request a second of flex work is worth one point of its share."""
@@ -77,11 +77,10 @@ def flex(runner: Runner, traces: Path) -> Iterator[str]:
     by_priority = replace(both, arguments={"scheduling_policy": "priority"})
     runs = runner.search(by_priority, FOR_PRIORITY, score)
     winner = max(runs, key=lambda setting: score(runs[setting]))
-    together = {
-        "stock defaults, by priority": runs[DEFAULTS],
-        f"best stock by priority: {winner.name}": runs[winner],
-        "adaptive": runner.run(both, [ours])[ours],
-    }
+    together = {"stock defaults, by priority": runs[DEFAULTS]}
+    if runner.tunes_stock:
+        together[f"best stock by priority: {winner.name}"] = runs[winner]
+    together |= {setting.name: run for setting, run in runner.run(both, ours).items()}
     rows = [["Each on a server of its own", number(chat_alone), number(flex_alone), "100"]]
     for name, run in together.items():
         figures = (_chat_good(run), _flex_rate(run), 100 * _flex_rate(run) / flex_alone)
@@ -95,24 +94,22 @@ def _good_rate(summary: Summary) -> float:
 
 
 def overload(runner: Runner, traces: Path) -> Iterator[str]:
-    ours = policy("adaptive", target_ttft_ms=OVERLOAD_TARGETS.ttft_ms, shed_late=1)
-    cases = []
-    for base in headline_cases(traces):
-        at_once = replace(base, trace=base.trace.scale_time(0))
-        # Capacity is the rate at which stock's defaults finish the requests, sent all at once.
-        busy_s = runner.run(at_once, [DEFAULTS])[DEFAULTS]["total_time_s"]
-        for load in LOADS:
-            trace = base.trace.scale_time(busy_s / load / base.trace.requests[-1].arrival_s)
-            cases.append(Case(f"{base.name}, {load} x capacity", trace, OVERLOAD_TARGETS))
+    ours = without_and_with_target("adaptive", target_ttft_ms=OVERLOAD_TARGETS.ttft_ms, shed_late=1)
+    cases = [
+        Case(f"{base.name}, {load} x capacity", at_load(runner, base, load), OVERLOAD_TARGETS)
+        for base in headline_cases(traces)
+        for load in LOADS
+    ]
 
     def row(case: Case) -> list[str]:
         runs = runner.search(case, FOR_OVERLOAD, _good_rate)
         winner = max(runs, key=lambda setting: _good_rate(runs[setting]))
         cells = (
             f"{_good_rate(run):.2f}, {run['all']['accepted_inside_targets'] or 0:.0%}"
-            for run in (runs[DEFAULTS], runs[winner], runner.run(case, [ours])[ours])
+            for run in (runs[DEFAULTS], runs[winner], *runner.run(case, ours).values())
         )
         return [case.name, *cells, winner.name]
 
-    header = ["Good/s, good of the accepted", "stock defaults", "best stock", "SHED_LATE=1"]
-    yield format_table([*header, "Best stock's setting"], runner.each(row, cases))
+    header = ["Good/s, good of the accepted", "stock defaults", "best stock"]
+    header += [f"{setting.name}, SHED_LATE=1" for setting in ours]
+    yield runner.table([*header, "Best stock's setting"], runner.each(row, cases))

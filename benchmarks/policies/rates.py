@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from patcher.report.text import format_table
 from patcher.workload import Trace, load_trace
 
 from .runner import Case, Runner, good
-from .sections import GOOD, METRICS, TARGET_MS, best, mooncake, number, search_for
-from .settings import DEFAULTS, adaptive, stock
+from .sections import GOOD, METRICS, best, mooncake, number, search_for
+from .settings import ADAPTIVE, DEFAULTS, TARGET_MS, stock
 
 # Requests per second, falling, and the percentage that is good.
 Curve = list[tuple[float, float]]
@@ -25,7 +24,7 @@ def rates(runner: Runner, traces: Path) -> Iterator[str]:
             for points in zip(*curves.values(), strict=True)
         ]
         rows.append(["Highest rate at 90% good", *map(_rate_at_90, curves.values())])
-        yield format_table([f"{workload}, requests/s", *(f"{c}, % good" for c in curves)], rows)
+        yield runner.table([f"{workload}, requests/s", *(f"{c}, % good" for c in curves)], rows)
 
 
 def plot(runner: Runner, traces: Path, path: Path) -> None:
@@ -54,11 +53,11 @@ def _workloads(runner: Runner, traces: Path) -> dict[str, dict[str, Curve]]:
 
 
 def _curves(runner: Runner, base: Trace, time_scales: tuple[float, ...]) -> dict[str, Curve]:
-    ours = adaptive(TARGET_MS)
+    ours, rivals = ADAPTIVE, runner.rivals([HEADLINE_WINNER])
 
     def points(trace: Trace) -> list[tuple[float, float]]:
         case = Case(trace.name, trace, good(TARGET_MS))
-        runs = search_for(runner, case, GOOD) | runner.run(case, [ours, HEADLINE_WINNER])
+        runs = search_for(runner, case, GOOD) | runner.run(case, [ours, *rivals])
         shares = (METRICS[GOOD](runs[DEFAULTS]), best(runs, GOOD)[0], METRICS[GOOD](runs[ours]))
         return [(len(trace.requests) / trace.requests[-1].arrival_s, share) for share in shares]
 

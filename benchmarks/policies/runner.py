@@ -1,11 +1,13 @@
 """Runs settings on a case, and searches stock's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from itertools import compress
+from typing import Any, Literal, TypeVar
 
 from benchmarks.remembered import Remembered
+from patcher.report.text import format_table
 from patcher.results import Summary, Targets
 from patcher.results.summarise import summarise
 from patcher.sim.cost import REFERENCE, Machine
@@ -18,6 +20,8 @@ from .settings import DEFAULTS, Setting, Space, stock
 # A search goes on along an axis until the score is this much under the best.
 _CLEARLY_WORSE = 0.02
 
+# Which of stock's settings run: a search, the point where it would start, or the defaults alone.
+Effort = Literal["search", "start", "defaults"]
 Runs = dict[Setting, Summary]
 _Item, _Result = TypeVar("_Item"), TypeVar("_Result")
 
@@ -40,8 +44,9 @@ class Case:
 
 
 class Runner:
-    def __init__(self, simulator: Simulator, searches: bool = True) -> None:
-        self._searches = searches
+    def __init__(self, simulator: Simulator, effort: Effort = "search") -> None:
+        self._effort = effort
+        self.tunes_stock = effort != "defaults"
         self._remembered = Remembered(simulator)
         self._workers = simulator.workers
 
@@ -54,9 +59,22 @@ class Runner:
         )
         return dict(zip(jobs, summaries, strict=True))
 
+    def rivals(self, settings: Iterable[Setting]) -> list[Setting]:
+        """These settings of stock's, unless only its defaults are to run."""
+        return list(settings) if self.tunes_stock else []
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+        """Without the columns on best stock, if none was looked for."""
+        kept = [self.tunes_stock or not name.lower().startswith("best stock") for name in header]
+        return format_table(
+            list(compress(header, kept)), [list(compress(row, kept)) for row in rows]
+        )
+
     def search(self, case: Case, space: Space, score: Callable[[Summary], float]) -> Runs:
         """Stock's defaults and all that was tried, improving one setting at a time."""
         runs = self.run(case, [DEFAULTS])
+        if not self.tunes_stock:
+            return runs
 
         def score_at(point: dict[str, Any]) -> float:
             if (setting := stock(**point)) not in runs:
@@ -65,7 +83,7 @@ class Runner:
 
         best, before = dict(space.start), None
         score_at(best)
-        while self._searches and best != before:
+        while self._effort == "search" and best != before:
             before = best
             for axis, values in space.axes.items():
                 at = values.index(best[axis])

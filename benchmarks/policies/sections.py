@@ -1,5 +1,6 @@
 """The benchmark's tables."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,24 +13,37 @@ from patcher.workload import Trace, load_trace
 
 from .runner import Case, Runner, Runs, good
 from .settings import (
+    ADAPTIVE,
     BUDGETS,
     DEFAULTS,
     FOR_LATENCY,
     SLOTS,
+    TARGET_MS,
     THRESHOLDS,
     Setting,
-    adaptive,
     policy,
     stock,
+    with_target,
+    without_and_with_target,
 )
 
-TARGET_MS = 50
+
+def _mean_request_s(summary: Summary) -> float:
+    """From arrival to the last token: the first one's wait, and a gap for each of the others."""
+    group = summary["all"]
+    if group["failed"] or group["unfinished"]:
+        return math.inf
+    tokens = group["output_tokens_per_s"] / group["requests_per_s"]
+    return (group["ttft_ms"]["mean"] + (tokens - 1) * group["itl_ms"]["mean"]) / 1000
+
+
 GOOD, MEAN_TTFT, SHORT_TTFT = "Good, %", "Mean TTFT, s", "Short prompts' p99 TTFT, s"
 ITL, WORST_TTFT, TOTAL = "p99 ITL, ms", "Worst TTFT, s", "Total time, s"
-MEAN_TPOT = "Mean TPOT, ms"
+MEAN_TPOT, REQUEST_TIME = "Mean TPOT, ms", "Mean request time, s"
 SEARCHED = (GOOD, MEAN_TTFT, SHORT_TTFT, ITL)
 METRICS: dict[str, Callable[[Summary], float]] = {
     GOOD: lambda s: 100 * s["inside_targets"],
+    REQUEST_TIME: _mean_request_s,
     MEAN_TTFT: lambda s: s["all"]["ttft_ms"]["mean"] / 1000,
     SHORT_TTFT: lambda s: s["short"]["ttft_ms"]["p99"] / 1000,
     "Long prompts' mean TTFT, s": lambda s: s["long"]["ttft_ms"]["mean"] / 1000,
@@ -56,6 +70,13 @@ def headline_cases(traces: Path) -> list[Case]:
     ]
 
 
+def at_load(runner: Runner, case: Case, load: float) -> Trace:
+    """A load of 1 is the rate at which stock's defaults finish the requests, sent all at once."""
+    at_once = replace(case, trace=case.trace.scale_time(0))
+    busy_s = runner.run(at_once, [DEFAULTS])[DEFAULTS]["total_time_s"]
+    return case.trace.scale_time(busy_s / load / case.trace.requests[-1].arrival_s)
+
+
 def search_for(runner: Runner, case: Case, metric: str) -> Runs:
     sign = 1 if metric == GOOD else -1
     return runner.search(case, FOR_LATENCY, lambda summary: sign * METRICS[metric](summary))
@@ -72,29 +93,31 @@ def number(value: float) -> str:
 
 
 def headline(runner: Runner, traces: Path) -> Iterator[str]:
-    ours = (SLOTS, adaptive(TARGET_MS))
+    ours = (SLOTS, *without_and_with_target("adaptive"))
     for case in headline_cases(traces):
         grid = [stock(budget, threshold) for budget in BUDGETS for threshold in THRESHOLDS[2:]]
         grid += [stock(budget, 256, "adaptive T") for budget in BUDGETS]
         grid += [stock(budget, t, "window") for budget in (1024, 4096) for t in (0, 256)]
-        runs = runner.run(case, (*grid, *ours))
-        for metric in SEARCHED:
+        runs = runner.run(case, (*runner.rivals(grid), *ours))
+        for metric in (*SEARCHED, REQUEST_TIME):
             runs |= search_for(runner, case, metric)
         rows = []
         for metric, read in METRICS.items():
             value, winner = best(runs, metric)
             figures = (number(read(runs[setting])) for setting in (DEFAULTS, *ours))
             rows.append([metric, *figures, number(value), winner.name])
-        header = [case.name, "stock defaults", *(s.name for s in ours), "best stock", "its setting"]
-        yield format_table(header, rows)
+        header = [case.name, "stock defaults", *(s.name for s in ours)]
+        yield runner.table([*header, "best stock", "Best stock's setting"], rows)
 
 
 def hybrid(runner: Runner, traces: Path) -> Iterator[str]:
     search = [stock(b, t) for b in (1200, 2200, 4096, 8192) for t in (0, 1072, 2144) if t < b]
     search += [stock(b, 0, "window") for b in (1200, 2200, 8192)]
+    search = runner.rivals(search) or [DEFAULTS]
     ours = [
         policy("trace-round1", "slots, profile trace-round1"),
-        *map(adaptive, (25, 50, 100, 200)),
+        ADAPTIVE,
+        *(with_target("adaptive", target_ms) for target_ms in (25, 50, 100, 200)),
     ]
     case = Case("trace-round1", load_trace("trace-round1"), good(TARGET_MS), REFERENCE_HYBRID)
     runs = runner.run(case, search + ours)
@@ -131,7 +154,7 @@ def further_cases(runner: Runner, traces: Path) -> Iterator[str]:
     ]
 
     def row(case: Case) -> list[str]:
-        ours = adaptive(case.targets.tpot_ms or TARGET_MS)
+        ours = ADAPTIVE
         runs = runner.run(case, [ours])
         for metric in SEARCHED:
             runs |= search_for(runner, case, metric)
@@ -142,5 +165,6 @@ def further_cases(runner: Runner, traces: Path) -> Iterator[str]:
         )
         return [case.name, *pairs, *ratios]
 
-    header = ["adaptive / best stock", *SEARCHED, "Worst TTFT, x first-come", "Total, x"]
+    rival = "best stock" if runner.tunes_stock else "stock defaults"
+    header = [f"adaptive / {rival}", *SEARCHED, "Worst TTFT, x first-come", "Total, x"]
     yield format_table(header, runner.each(row, cases))

@@ -6,6 +6,8 @@ from typing import Any
 
 from patcher.knobs.resolve import resolve
 
+TARGET_MS = 50
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -47,8 +49,12 @@ def policy(profile: str, name: str = "", **knobs: object) -> Setting:
     return Setting(name or profile, tuple(arguments), patched=True)
 
 
-def adaptive(target_ms: float) -> Setting:
-    return policy("adaptive", f"adaptive, {target_ms:g} ms", target_itl_ms=target_ms)
+def with_target(profile: str, target_ms: float, **knobs: object) -> Setting:
+    return policy(profile, f"{profile}, {target_ms:g} ms", target_itl_ms=target_ms, **knobs)
+
+
+def without_and_with_target(profile: str, **knobs: object) -> tuple[Setting, Setting]:
+    return policy(profile, profile, **knobs), with_target(profile, TARGET_MS, **knobs)
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ BUDGETS = (512, 1024, 2048, 4096, 8192)
 THRESHOLDS = (32, 64, 128, 256, 512, 1024, 0)
 # vLLM's choice on a GPU of 70 GB or more. It serves strictly in first-come order.
 DEFAULTS = stock(8192)
+ADAPTIVE = policy("adaptive")
 SLOTS = policy("mixed", "slots, profile mixed")
 FOR_LATENCY = Space(
     {"threshold": THRESHOLDS, "budget": BUDGETS, "extra": ("adaptive T", "", "window")},
