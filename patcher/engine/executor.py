@@ -85,7 +85,7 @@ class NoModelExecutor(Executor):  # type: ignore[misc]
             mamba = specs.MambaSpec(**state, mamba_cache_mode="align")
         layers = {"layers.0.attention": full}
         if shape.window:
-            layers["layers.1.attention"] = sliding
+            layers |= {f"layers.{1 + n}.attention": sliding for n in range(shape.window_groups)}
         if shape.hybrid:
-            layers["layers.2.mamba"] = mamba
+            layers[f"layers.{1 + shape.window_groups}.mamba"] = mamba
         return layers

@@ -19,6 +19,8 @@ class ModelShape:
     hybrid: bool = False
     # Adds a sliding-window layer.
     window: int | None = None
+    # So many of them for each full layer. Each is a KV cache group, with blocks of its own.
+    window_groups: int = 1
 
     @property
     def kv_blocks(self) -> int:

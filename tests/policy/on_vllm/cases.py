@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from patcher.sim.cost import REFERENCE
 from patcher.sim.effects import Effects
-from patcher.sim.regret.bound import Pair, beside_stock
+from patcher.sim.regret.bound import STOCK_BUDGET, Pair, beside_stock
 from patcher.workload import Request, Trace, load_trace
 from patcher.workload.prefix_tree import ROOT, PrefixTree
+
+CHAT = ((200, 1500), (100, 300))  # Tokens in and out.
 
 
 class Traffic:
@@ -23,6 +25,11 @@ class Traffic:
         node = self._tree.extend(continues.prefix_node if continues else ROOT, prompt)
         self._requests.append(Request(name, at_s, prompt, output, 0, node, **fields))
         return self._requests[-1]
+
+    def document(self, length):
+        """A prefix for requests to continue, which is never sent by itself."""
+        length = self._rng.randint(*length) if isinstance(length, tuple) else length
+        return Request("", 0, length, 0, 0, self._tree.extend(ROOT, length))
 
     def chat(self, rate, start_s, end_s, prompt, output):
         while start_s < end_s:
@@ -139,3 +146,60 @@ def lock_step(ranks=8, seconds=8):
 def late_output(launch_ms, requests=100):
     slow = machine(Effects(launch_over_tokens=512, launch_ms=launch_ms))
     return beside_stock(load_trace("mixed").select(0, requests), slow, async_scheduling=True)
+
+
+def _reported(traffic, target_ms, shape=None, budget=STOCK_BUDGET, **arguments):
+    return beside_stock(
+        traffic.trace(),
+        machine(shape={"block_size": 128, **(shape or {})}),
+        target_itl_ms=target_ms,
+        max_num_batched_tokens=budget,
+        async_scheduling=True,
+        **arguments,
+    )
+
+
+def another_adapter(target_ms, seconds=12):
+    """One adapter fits. "decode", "prompt" and "chat" are each to get one of their own."""
+    traffic = Traffic()
+    traffic.add("decode", 0, 500, 400)
+    traffic.add("prompt", 2.2, 6000, 10)
+    traffic.chat(5, 2.3, 2.3 + seconds, *CHAT)
+    return _reported(traffic, target_ms, enable_lora=True, max_loras=1)
+
+
+def scoring_beside_chat(target_ms, shared=6000, prompts=40, seconds=10):
+    """The "scored" prompts are to ask for `prompt_logprobs`, so they never read the cache."""
+    traffic = Traffic()
+    traffic.chat(3, 0, seconds, *CHAT)
+    document = traffic.document(shared)
+    for number in range(prompts):
+        traffic.add(f"scored {number}", 3, (6030, 6200), 1, continues=document)
+    return _reported(traffic, target_ms)
+
+
+def sorted_batch(target_ms, documents=100):
+    traffic = Traffic()
+    for number in range(documents):
+        document = traffic.document((4000, 4400))
+        lengths = (document.prompt_tokens + 30, document.prompt_tokens + 600)
+        for question in range(8):
+            traffic.add(f"question {number}.{question}", 0, lengths, 30, continues=document)
+    return _reported(traffic, target_ms, {"kv_tokens": 130_000, "max_model_len": 8192})
+
+
+def sliding_windows(target_ms, budget=STOCK_BUDGET, seconds=12):
+    traffic = Traffic()
+    traffic.chat(5, 0, seconds, (500, 2000), (300, 700))
+    for at_s in range(4, seconds, 8):
+        traffic.add(f"document {at_s}", at_s, 30_000, 10)
+    shape = {"window": 1024, "window_groups": 5, "kv_tokens": 200_000, "max_model_len": 32_768}
+    return _reported(traffic, target_ms, shape, budget)
+
+
+def loose_target(target_ms, prompts=50):
+    traffic = Traffic()
+    for number in range(prompts):
+        traffic.add(f"short {number}", number / 4, 200, 100)
+    traffic.add("patient", 5.1, 100_000, 10, target_ttft_ms=3_600_000)
+    return _reported(traffic, target_ms)
