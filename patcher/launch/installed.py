@@ -3,7 +3,7 @@
 from patcher.errors import UserError
 from patcher.knobs.settings import Settings
 from patcher.launch.options import LIVE_PROFILE, RECORD_TRACE
-from patcher.policy.features import NEEDS
+from patcher.policy.left_out import NEEDS
 
 
 def fit_to_install(settings: Settings) -> bool:

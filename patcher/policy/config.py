@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
-from .compat import Scheduler
-from .settings import policy_name
+from .vllm_view.release import Scheduler
+from .server.settings import policy_name
 
 POLICIES = ("stock", "slots", "adaptive")
 _DEFAULT_LONG_SHARE = 0.04

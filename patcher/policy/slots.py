@@ -3,17 +3,17 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from .admission import ANY_LENGTH, Admission
-from .batch import PrefillBatch
-from .chunk import Chunk
-from .compat import Request
+from .step.admission import ANY_LENGTH, Admission
+from .step.batch import PrefillBatch
+from .vllm_view.chunk import Chunk
+from .vllm_view.release import Request
 from .config import Config
-from .ordering import first_come
-from .planner import Planner
-from .queue import Position, WaitingQueue
-from .reasons import Reason
-from .state import attempt_of
-from .stats import StepRecord
+from .adaptive.order import first_come
+from .step.planner import Planner
+from .step.queue import Position, WaitingQueue
+from .step.reasons import Reason
+from .vllm_view.state import attempt_of
+from .step.stats import StepRecord
 
 _SHORT, _LONG = 0, 1
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from patcher.policy.reasons import Reason
+from patcher.policy.step.reasons import Reason
 from patcher.report.text import printable
 
 _NAMES_SHOWN = 6

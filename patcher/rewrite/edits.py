@@ -91,4 +91,4 @@ def wrap(function: str, decorator: str) -> Edit:
 
 IMPORT_HOOKS = add_import("from vllm._prefill.guard import hooks as prefill_hooks")
 IMPORT_FRONT_END = add_import("from vllm._prefill.guard import front_end as prefill_front_end")
-IMPORT_SETTINGS = add_import("from vllm._prefill import settings as prefill_settings")
+IMPORT_SETTINGS = add_import("from vllm._prefill.server import settings as prefill_settings")

@@ -9,7 +9,7 @@ from patcher.rewrite.rules import RULES
 
 __all__ = ["POLICY_FOLDER", "fingerprint", "policy_files"]
 
-FEATURES_FILE = f"{POLICY_FOLDER}/features.py"
+FEATURES_FILE = f"{POLICY_FOLDER}/left_out.py"
 _LEFT_OUT = "LEFT_OUT: tuple[str, ...] = {!r}\n"
 
 

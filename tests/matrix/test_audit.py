@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 from patcher.engine.wheels import stock_tree
-from patcher.policy.support import SAFE_SCHEDULERS
+from patcher.policy.server.support import SAFE_SCHEDULERS
 from patcher.rewrite.releases import TESTED_RELEASES
 
 from .audit import REVIEWED, findings, unreviewed

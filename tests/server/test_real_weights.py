@@ -133,7 +133,7 @@ def test_streams_go_on_unchanged_when_the_policy_fails(tmp_path):
         return "".join(event["choices"][0]["text"] for event in events)
 
     tree = copy_tree(patched_tree(cpu_tree()), tmp_path / "tree")
-    hooks = tree / "vllm/_prefill/hooks.py"
+    hooks = tree / "vllm/_prefill/step/policy.py"
     source = hooks.read_text()
     hooks.unlink()  # it is a link into the cache
     hooks.write_text(source + BREAK_ON_DEMAND)

@@ -14,7 +14,7 @@ from patcher.engine.trees import reverted_copy
 from patcher.errors import UserError
 from patcher.knobs.resolve import resolve
 from patcher.knobs.table import KNOBS
-from patcher.policy.reasons import Reason
+from patcher.policy.step.reasons import Reason
 from patcher.report.simulation_text import format_steps
 from patcher.results.targets import Targets
 from patcher.rewrite.edits import SCHEDULER

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..api_verdict import Verdicts
-from ..compat import Request, Scheduler
-from ..control import PrefillControl
-from ..metrics import AT_REST, UNDER_STOCK
+from ..server.api_verdict import Verdicts
+from ..vllm_view.release import Request, Scheduler
+from ..server.control import PrefillControl
+from ..server.metrics import AT_REST, UNDER_STOCK
 from ..recorder.hooks import Recorder, build_recorder
 from .faults import Faults
 from .policy import GuardedPolicy

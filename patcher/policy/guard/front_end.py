@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import wraps
 from typing import Any
 
-from .. import api_targets
-from ..api_verdict import DECIDED_BY
-from ..metrics import PolicyMetrics
+from ..server import api_targets
+from ..server.api_verdict import DECIDED_BY
+from ..server.metrics import PolicyMetrics
 from . import gate
 from .faults import Faults
 from .hooks import Method

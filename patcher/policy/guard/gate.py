@@ -13,7 +13,7 @@ from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..api_exchange import Exchange
+from ..server.api_exchange import Exchange
 from .faults import Faults
 
 # Requests on other routes are never refused.

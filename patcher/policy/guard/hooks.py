@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from ..api_verdict import ACCEPTED, DECIDED_BY
+from ..server.api_verdict import ACCEPTED, DECIDED_BY
 from .engine import Guard
 
 Method = Callable[..., Any]

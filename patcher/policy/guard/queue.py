@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from ..compat import Request
+from ..vllm_view.release import Request
 
 
 class GuardedQueue:

@@ -1,6 +1,6 @@
 """Tells when the steps have been empty for so long that stock should be given one to try."""
 
-from ..compat import Scheduler
+from ..vllm_view.release import Scheduler
 
 # Both must pass: one slow step leaves a few empty ones behind it, and an idle engine takes none.
 _STEPS, _SECONDS = 64, 5.0

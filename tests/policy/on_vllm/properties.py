@@ -4,7 +4,7 @@ from dataclasses import replace
 from tempfile import NamedTemporaryFile
 from unittest import mock
 
-from vllm._prefill.live_file import LiveFile
+from vllm._prefill.server.live_file import LiveFile
 
 from patcher.sim.regret.bound import STOCK_BUDGET, shares_of_bound
 

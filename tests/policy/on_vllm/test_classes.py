@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import msgspec
 import pytest
-from vllm._prefill.api_verdict import retry_after_s
+from vllm._prefill.server.api_verdict import retry_after_s
 from vllm.v1.core.sched.interface import PauseState
 
 from .harness import DENSE, UNHURRIED, Server, adaptive

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from vllm._prefill.guard.faults import MARK
 from vllm._prefill.guard.stall import Stalled
-from vllm._prefill.live_file import LiveFile
+from vllm._prefill.server.live_file import LiveFile
 
 from . import scenarios
 from .harness import Server, adaptive
@@ -195,7 +195,7 @@ def test_vllms_own_exception_passes_untouched(policy):
 
 
 def test_a_policy_that_cannot_be_built_leaves_stock_serving(log):
-    broken = mock.patch("vllm._prefill.control.Release", side_effect=AttributeError("gone"))
+    broken = mock.patch("vllm._prefill.server.control.Release", side_effect=AttributeError("gone"))
     with broken, pytest.raises(RuntimeError, match="failed to start"):
         Server(**adaptive())  # which the tests' engine turns into a failure
     assert MARK in log.text and "AttributeError: gone" in log.text

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from vllm._prefill.live_file import PARSERS, LiveFile
+from vllm._prefill.server.live_file import PARSERS, LiveFile
 
 from patcher.engine.core import build_config
 from patcher.knobs.table import KNOBS

@@ -3,7 +3,7 @@
 from unittest import mock
 
 import pytest
-from vllm._prefill.queue import WaitingQueue
+from vllm._prefill.step.queue import WaitingQueue
 
 from .harness import DENSE, UNHURRIED, Server, adaptive, slots
 

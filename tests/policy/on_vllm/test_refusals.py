@@ -5,7 +5,7 @@ from vllm._prefill.guard.hooks import verdict_for_api_server
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 
-from patcher.policy.api_verdict import DECIDED_BY, retry_after_s
+from patcher.policy.server.api_verdict import DECIDED_BY, retry_after_s
 
 from .harness import Server, adaptive
 

@@ -5,7 +5,7 @@ from statistics import median
 from unittest.mock import Mock
 
 import pytest
-from vllm._prefill import sessions
+from vllm._prefill.features import sessions
 
 from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
 from patcher.sim.regret.bound import beside_stock

@@ -88,7 +88,7 @@ def test_a_profile_yields_to_a_model_that_cannot_be_chunked(log):
 
 
 def test_a_profile_budget_rises_to_an_image_that_cannot_be_split():
-    from vllm._prefill.settings import yield_to_model
+    from vllm._prefill.server.settings import yield_to_model
 
     arguments = EngineArgs(
         max_num_batched_tokens=4096,

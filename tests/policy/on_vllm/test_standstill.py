@@ -3,7 +3,7 @@
 from dataclasses import replace
 from unittest import mock
 
-from vllm._prefill.room import Room
+from vllm._prefill.vllm_view.room import Room
 
 from .harness import DENSE, UNHURRIED, Server
 

@@ -1,0 +1,1 @@
+"""The `adaptive` policy. Start reading at `planner`."""

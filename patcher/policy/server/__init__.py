@@ -1,0 +1,1 @@
+"""Settings, live changes, metrics, and the API server's half of targets and refusals."""

@@ -1,0 +1,97 @@
+"""Reads a live profile's text, and notices when it changes."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import yaml
+
+from ..values import Parser, Value, clean, count, on_or_off, one_of, positive_number, size_or_zero
+
+_POLL_S = 0.5
+_LARGEST_FILE = 2**16
+PARSERS: dict[str, Parser] = {
+    "format": one_of("1"),
+    "max_num_batched_tokens": count(1, "4096 or 4K"),
+    "max_num_seqs": count(1, "48"),
+    "max_cudagraph_capture_size": count(1, "96"),
+    "kv_offload_gib": size_or_zero("64"),
+    "max_num_partial_prefills": count(1, "2"),
+    "max_long_partial_prefills": count(1, "1"),
+    "long_prefill_token_threshold": count(0, "24576 or 24K"),
+    "prefill_policy": one_of("slots", "adaptive"),
+    "target_itl_ms": positive_number("50"),
+    "target_ttft_ms": positive_number("2000"),
+    "min_target_itl_ms": positive_number("20"),
+    "min_target_ttft_ms": positive_number("500"),
+    "max_cold_wait_s": positive_number("360"),
+    "shed_late": on_or_off,
+}
+
+
+class LiveFile:
+    """Polled by content and on a thread: a ConfigMap swaps a link, and a mount can hang."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # Its bytes, or why they could not be read, as two polls in a row found them.
+        self.settled = self._last = self._read()
+
+    def poll(self) -> None:
+        found = self._read()
+        if found == self._last and found != self.settled:
+            self.settled = found
+        self._last = found
+
+    def watch(self, on_failure: Callable[[Exception], None]) -> None:
+        self._on_failure = on_failure
+        threading.Thread(target=_poll_while_alive, args=[weakref.ref(self)], daemon=True).start()
+
+    def _read(self) -> bytes | str:
+        try:
+            with self._path.open("rb") as file:
+                return file.read(_LARGEST_FILE + 1)
+        except OSError as error:
+            return f"cannot be read: {error.strerror}"
+
+
+def _poll_while_alive(reference: weakref.ref[LiveFile]) -> None:
+    while file := reference():
+        try:
+            file.poll()
+        except Exception as error:
+            file._on_failure(error)
+        del file
+        time.sleep(_POLL_S)
+
+
+def parse(content: bytes | str) -> dict[str, Value]:
+    """Raises ValueError with the rest of a sentence about the file."""
+    if isinstance(content, str):
+        raise ValueError(content)
+    if len(content) > _LARGEST_FILE:
+        raise ValueError(f"is larger than {_LARGEST_FILE:,} bytes")
+    try:
+        root = yaml.compose(content, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:
+        # The last two come from escapes that name no character.
+        raise ValueError(f"is not valid YAML: {' '.join(str(error).split())}") from None
+    pairs = root.value if isinstance(root, yaml.MappingNode) else [(root, root)] if root else []
+    values: dict[str, Value] = {}
+    for key, value in pairs:
+        if key is value or not (isinstance(key.value, str) and isinstance(value.value, str)):
+            raise ValueError("must hold `knob: value` lines")
+        name = key.value.replace("-", "_")
+        if name not in PARSERS:
+            raise ValueError(f"has the unknown key {name!r}")
+        if name in values:
+            raise ValueError(f"sets {name} twice")
+        if value.value not in ("", "~", "null"):
+            try:
+                values[name] = PARSERS[name](clean(value.value))
+            except ValueError as expected:
+                raise ValueError(f"sets {name} to {value.value!r}; set it to {expected}") from None
+    values.pop("format", None)
+    return values

@@ -1,0 +1,1 @@
+"""One step under any policy: rank, admit, size, hand over. Start reading at `policy`."""

@@ -1,0 +1,138 @@
+"""What the guard calls, in the order of one step."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from ..vllm_view.chunk import Alignment
+from ..vllm_view.release import Release, Request, Scheduler
+from ..config import Config
+from ..server.outcomes import Outcomes, class_of
+from .parts import Parts
+from .planner import Planner
+from ..vllm_view.prefix import PrefixCache
+from .reasons import Reason
+from ..vllm_view.state import RequestState, state_of
+from .stats import Stats
+from .plan import Start, Step
+from ..features.targets import read_asked
+from .waiting import Waiting
+
+
+class PrefillPolicy:
+    def __init__(
+        self, scheduler: Scheduler, release: Release, planner: Planner, clock: Callable[[], float]
+    ) -> None:
+        self.planner = planner
+        self.clock = clock
+        cache = PrefixCache(scheduler, release)
+        waiting = Waiting(release, cache, planner.num_lanes, planner.position, self._on_queued)
+        alignment = Alignment(scheduler, release)
+        self._parts = Parts(scheduler, release, alignment, cache, waiting, planner)
+        self.queue = waiting.queue
+        self.stats = Stats(waiting, release)
+        self.outcomes = Outcomes(planner.config)
+        # Only inside `schedule()`: the decodes that sit it out, and its plan if it has prompts.
+        self.paused: Collection[Request] = ()
+        self._step: Step | None = None
+
+    def take_over(self, other_queues: list[Any]) -> None:
+        """`other_queues` are those beside the policy's in which vLLM keeps waiting requests."""
+        scheduler = self._parts.scheduler
+        self._parts.release.other_queues += other_queues
+        for request in scheduler.requests.values():
+            request.prefill_state = RequestState()  # whatever an earlier policy knew is void
+        for request in scheduler.running:
+            self._parts.waiting.adopt(request)
+
+    def reconfigure(self, config: Config) -> None:
+        parts = self._parts
+        self.planner.config = self.outcomes.config = config
+        self._parts = replace(parts, alignment=Alignment(parts.scheduler, parts.release))
+        parts.waiting.queue.reorder_all()
+
+    def refusal(self, request: Request) -> float | None:
+        """For a new request: None to accept it, or the seconds after which to try again."""
+        if not self.planner.config.shed_late:
+            return None
+        request.prefill_state = RequestState(self.clock(), read_asked(request))
+        self._parts.cache.look_up(request)
+        seconds = self.planner.refusal(request, self._parts.waiting.queue, self.clock())
+        if seconds is not None:
+            self.outcomes.totals[f"refusals/{class_of(request)}"] += 1
+        return seconds
+
+    def before_step(self) -> list[Request]:
+        """The requests to preempt."""
+        self.paused, victims = self.planner.before_step(self.queue, self.clock())
+        return victims
+
+    def begin_step(
+        self, token_budget: int, throttled: bool, has_preempted: bool, scheduled: dict[str, int]
+    ) -> None:
+        parts, now = self._parts, self.clock()
+        prefilling = [request for request in parts.scheduler.running if request.is_prefill_chunk]
+        if prefilling or parts.waiting:
+            start = Start(token_budget, throttled, has_preempted, self.paused, now)
+            self._step = Step(parts, prefilling, start, scheduled)
+        else:
+            self.planner.on_decodes_alone(self.paused)
+
+    def running_chunk(self, request: Request, num_new_tokens: int) -> int:
+        if not request.is_prefill_chunk:
+            return 0 if request in self.paused else num_new_tokens
+        return self._step.running_chunk(request, num_new_tokens) if self._step else 0
+
+    def next_offer(self) -> Request | None:
+        """The next planned admission from the policy's own queue."""
+        return self._step.next_offer() if self._step else None
+
+    def first_chunk(self, request: Request, computed: int, num_new_tokens: int) -> int:
+        assert self._step
+        return self._step.first_chunk(request, computed, num_new_tokens)
+
+    def admits(self, request: Request, computed: int, num_new_tokens: int) -> bool:
+        """vLLM has made its own cuts, and is about to allocate."""
+        assert self._step
+        return self._step.admits(request, computed, num_new_tokens)
+
+    def end_step(self, output: object) -> None:
+        step, self._step, self.paused = self._step, None, ()
+        record = step.finish() if step else None
+        self.stats.record(record)
+        self.outcomes.on_scheduled(output, record)
+        self.planner.on_scheduled(output, record, self.clock())
+
+    def step_done(self, output: object) -> None:
+        now = self.clock()
+        self.outcomes.on_output(output, now)
+        self.planner.on_output(output, now)
+
+    def gauges(self) -> dict[str, float]:
+        partial = [request for request in self._parts.scheduler.running if request.is_prefill_chunk]
+        usual = {"slots_in_use": len(partial), "long_slots_in_use": 0.0}
+        return usual | self.planner.gauges(partial, self._parts.waiting.queue)
+
+    def has_no_reason_to_wait(self, request: Request) -> bool:
+        """Neither one of vLLM's, nor a hold that the operator has asked for."""
+        state, longest_s = state_of(request), self.planner.config.max_cold_wait_s
+        is_held = state.is_held and self.clock() - state.arrived < longest_s
+        return self._parts.release.is_ready(request) and not is_held
+
+    def take_gains(self) -> dict[str, float]:
+        """What the counters have gained since the last call."""
+        return self.stats.take_gains(self.planner.counters() | self.outcomes.totals)
+
+    def take_metrics(self) -> dict[str, float]:
+        return self.take_gains() | self.gauges()
+
+    def explain(self) -> dict[str, Reason]:
+        """Why each prompt got nothing in the last step, by request id. Walks the whole queue."""
+        return self.stats.explain()
+
+    def _on_queued(self, request: Request) -> None:
+        state, now = state_of(request), self.clock()
+        is_new = not state.is_known
+        if is_new:
+            state.is_known, state.arrived, state.asked = True, now, read_asked(request)
+        self.planner.on_queued(request, is_new, now)

@@ -1,0 +1,149 @@
+"""The waiting requests, kept in policy order so that a step never has to walk it."""
+
+import itertools
+from bisect import bisect_left, insort
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .batch import PrefillBatch
+from ..vllm_view.release import Request
+from .reasons import Reason
+from ..vllm_view.state import Attempt, Key, attempt_of, state_of
+
+Lane = list[tuple[Key, Request]]
+# Thousands that are released together go back over several steps, so that no step is slow.
+_RELEASED_AT_ONCE = 16
+
+
+class Position(NamedTuple):
+    key: Key
+    lane: int = 0
+    # What the request adds to the queue's `work`.
+    work: float = 0.0
+
+
+@dataclass(slots=True)
+class Hold:
+    """Requests that wait for one thing, and cost one test a step however many they are."""
+
+    name: Hashable
+    reason: Reason
+    applies: Callable[[PrefillBatch], bool]
+    # The prompt whose prefix they wait for, if any, and where that prefix ends.
+    prefix: tuple[Request, int] | None = None
+    lane: Lane = field(default_factory=list)
+    # What they waited for has come, and they go back to their lanes as their turn nears.
+    is_over: bool = False
+
+
+class WaitingQueue:
+    """Each request is in a lane, in a hold's lane, or in the step's batch."""
+
+    def __init__(
+        self,
+        num_lanes: int,
+        on_enter: Callable[[Request], object],
+        position: Callable[[Request], Position],
+    ) -> None:
+        self.lanes: list[Lane] = [[] for _ in range(num_lanes)]
+        self.holds: dict[Hashable, Hold] = {}
+        self.work = 0.0
+        self._on_enter = on_enter
+        self._position = position
+        self._where: dict[Request, tuple[Lane, Position] | None] = {}
+        self._places = itertools.count(1)
+
+    def add_request(self, request: Request) -> None:
+        self._enter(request, next(self._places))
+
+    def prepend_request(self, request: Request) -> None:
+        """vLLM calls this on preemption: the request starts afresh, at the front."""
+        self._enter(request, -next(self._places))
+
+    def prepend_requests(self, requests: Iterable[Request]) -> None:
+        """vLLM calls this with requests that it skipped: each keeps its place."""
+        for request in requests:
+            if attempt_of(request).place:
+                self.put(request)
+            else:
+                self.add_request(request)
+
+    def remove_request(self, request: Request) -> None:
+        self.take(request)
+        del self._where[request]
+
+    def remove_requests(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            if request in self._where:
+                self.remove_request(request)
+        # An emptied hold would keep its request alive until the next plan.
+        self.holds = {name: hold for name, hold in self.holds.items() if hold.lane}
+
+    def __bool__(self) -> bool:
+        return bool(self._where)
+
+    def __len__(self) -> int:
+        return len(self._where)
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._where
+
+    def give_place(self, request: Request) -> None:
+        attempt_of(request).place = next(self._places)
+
+    def take(self, request: Request) -> None:
+        """Takes a request out of its lane, for the batch. It still counts as waiting."""
+        if (where := self._where.get(request)) is not None:
+            lane, position = where
+            self.work -= position.work
+            del lane[bisect_left(lane, (position.key,))]
+        self._where[request] = None
+
+    def put(self, request: Request, hold: Hold | None = None) -> None:
+        """Moves a request to where it now belongs."""
+        self.take(request)
+        position = self._position(request)
+        if hold is None:
+            lane = self.lanes[position.lane]
+        else:
+            hold = self.holds.setdefault(hold.name, hold)
+            lane, hold.is_over = hold.lane, False
+        insort(lane, (position.key, request))
+        self._where[request] = (lane, position)
+        self.work += position.work
+
+    def reorder(self, request: Request) -> None:
+        """Follows a change of key. A held request gets its new one when it is released."""
+        where = self._where.get(request)
+        if where is not None and where[0] is self.lanes[where[1].lane]:
+            self.put(request)
+
+    def reorder_all(self) -> None:
+        for request in list(self._where):
+            self.put(request)
+
+    def release_holds(self, batch: PrefillBatch, only: Reason | None = None) -> None:
+        for hold in list(self.holds.values()):
+            if only in (None, hold.reason) and not (hold.lane and hold.applies(batch)):
+                hold.is_over = True
+                self._release_some(hold)
+
+    def release_before(self, key: Key | None) -> bool:
+        """Releases more of those whose hold is over, if one goes before `key`. True if it did."""
+        for hold in self.holds.values():
+            if hold.is_over and (not hold.lane or key is None or hold.lane[0][0] < key):
+                self._release_some(hold)
+                return True
+        return False
+
+    def _release_some(self, hold: Hold) -> None:
+        for _, request in hold.lane[:_RELEASED_AT_ONCE]:
+            self.put(request)
+        if not hold.lane:
+            del self.holds[hold.name]
+
+    def _enter(self, request: Request, place: int) -> None:
+        state_of(request).attempt = Attempt(place)
+        self._on_enter(request)
+        self.put(request)

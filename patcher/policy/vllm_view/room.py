@@ -1,0 +1,89 @@
+"""The KV blocks that one step's admissions may take."""
+
+from collections.abc import Iterable
+
+from .release import Release, Request, Scheduler
+from .decodes import Decodes
+
+
+class Room:
+    def __init__(
+        self, scheduler: Scheduler, release: Release, decodes: Decodes, prefilling: list[Request]
+    ) -> None:
+        self._scheduler = scheduler
+        self._release = release
+        self._decodes = decodes
+        self._prefilling = prefilling
+        self._pool = scheduler.kv_cache_manager.block_pool
+        self._admitted: list[Request] = []
+        # Worked out only if it is needed.
+        self._free: float | None = None
+        self._for_passers = float("inf")
+
+    def try_reserve(self, request: Request, blocks: int, steps: float, leave: float) -> bool:
+        """Takes room for a whole prompt, if the decodes can still grow for that many steps.
+
+        `leave` is how many blocks must stay free besides.
+        """
+        free = self._spare() - blocks
+        # With nothing running no room will free up, so vLLM's own check has the last word.
+        if (self._scheduler.running or self._admitted) and (
+            free < leave
+            or blocks > self._for_passers
+            # Twice, so that the prompt can go on decoding for as long as it took to read.
+            or self._outgrows(free, 2 * steps)
+        ):
+            return False
+        self._free = free
+        self._for_passers -= blocks
+        self._admitted.append(request)
+        return True
+
+    def free_share(self) -> float:
+        return float(self._spare() / self._pool.num_gpu_blocks) if self._scheduler.running else 1.0
+
+    def runs_out_within(self, steps: float) -> bool:
+        """Whether the decodes would take the blocks that the running prefills are owed."""
+        if steps <= 1:
+            return False
+        owed = sum([r.num_tokens - r.num_computed_tokens for r in self._prefilling])
+        tokens = owed + steps * self._decodes.tokens
+        if self._free is None and self._blocks(2 * tokens) < self._pool.get_num_free_blocks():
+            return False
+        return self._outgrows(self._spare(), steps)
+
+    def keep_for(self, request: Request, blocks: int) -> bool:
+        """Leaves later arrivals only what `request` will not need once earlier ones have ended.
+
+        False if there is nothing to leave: it already waits for later arrivals to end.
+        """
+        holders = (*self._scheduler.running, *self._admitted)
+        later = self._blocks(
+            sum([r.num_tokens for r in holders if r.arrival_time > request.arrival_time])
+        )
+        self._for_passers = min(self._for_passers, self._pool.num_gpu_blocks - blocks - later)
+        return self._spare() + later < blocks and self._for_passers > 0
+
+    def _spare(self) -> float:
+        """Free blocks, less what admitted prompts still need."""
+        if self._free is None:
+            scheduler = self._scheduler
+            loading = self._release.waiting_with_blocks()
+            owed = sum(map(scheduler._request_remaining_blocks, (*self._prefilling, *loading)))
+            watermark = scheduler.kv_cache_manager.watermark_blocks if scheduler.running else 0
+            self._free = self._pool.get_num_free_blocks() - watermark - owed
+        return self._free
+
+    def _outgrows(self, blocks: float, steps: float) -> bool:
+        decodes = self._decodes
+        if int(self._blocks(steps * decodes.tokens)) <= blocks or not decodes.tokens:
+            return False
+        most = steps * decodes.tokens / decodes.requests
+        return int(self._blocks(sum(min(most, n) for n in self._tokens_to_come()))) > blocks
+
+    def _tokens_to_come(self) -> Iterable[int]:
+        decoding = (r for r in self._scheduler.running if not r.is_prefill_chunk)
+        return (r.num_prompt_tokens + r.max_tokens - r.num_computed_tokens for r in decoding)
+
+    def _blocks(self, tokens: float) -> float:
+        return tokens * self._release.blocks_per_token

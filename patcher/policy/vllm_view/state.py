@@ -1,0 +1,117 @@
+"""What the policy knows of a request. Each part is written by the one module that it names."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from .release import Request
+
+# A request's position in the policy's order. Lower goes first, and no two are equal.
+Key = tuple[Any, ...]
+
+
+@dataclass(slots=True)
+class Hit:
+    """Owned by `prefix`."""
+
+    # Tokens expected from the cache or the host tier, until vLLM's own look-up corrects it.
+    cached: int = 0
+    # What the last look-up found on the device, and the request's length then. That grows when
+    # a preempted request's last output lands.
+    looked_up: int = -1
+    of_tokens: int = 0
+    # Where a chunk must end for a waiting request to be able to read this prefix.
+    checkpoint: int = 0
+    # The best key among those waiting for this prompt's prefix, and where that prefix ends.
+    awaited_by: Key = ()
+    awaited_until: int = 0
+
+
+@dataclass(slots=True)
+class Retry:
+    """Owned by `step`: what vLLM's answers to earlier offers have taught."""
+
+    # Blocks that vLLM turned out to need beyond the policy's own count.
+    extra_blocks: int = 0
+    # Budget set aside for a request that vLLM declines is wasted, so retries back off.
+    backoff_steps: int = 0
+    not_before_step: int = 0
+
+
+@dataclass(slots=True)
+class Turn:
+    """Owned by `slots`, where whole blocks and images go round in turns."""
+
+    number: int = 0
+    missed: bool = False
+
+
+@dataclass(slots=True)
+class Attempt:
+    """From joining the queue to the end of the prefill. A preemption starts a new one."""
+
+    # Position in first-come order, from `queue`. A preempted request gets one before all others.
+    place: int = 0
+    hit: Hit = field(default_factory=Hit)
+    # Owned by `admission`: it has had a free sequence, and found no KV room.
+    lacked_room: bool = False
+    retry: Retry = field(default_factory=Retry)
+    turn: Turn = field(default_factory=Turn)
+
+
+class Age(IntEnum):
+    FRESH = 0
+    # It has waited longer than stock's unluckiest prompt: only small ones may still pass it.
+    AGED = 1
+    # Nothing may take what it waits for.
+    OVERDUE = 2
+
+
+@dataclass(slots=True)
+class Wait:
+    """Owned by `ordering` and `lineup`. A preemption does not make a prompt young again."""
+
+    since: float = 0.0
+    # How long the ageing clock had been stopped by then.
+    stopped_before: float = 0.0
+    age: Age = Age.FRESH
+    # It can no longer meet its TTFT target.
+    is_late: bool = False
+
+
+class Asked(NamedTuple):
+    """What the client asked for: see `targets`."""
+
+    flex: bool = False
+    ttft_ms: float | None = None
+    itl_ms: float | None = None
+
+
+@dataclass(slots=True)
+class RequestState:
+    # Set once, by `hooks`.
+    arrived: float = 0.0
+    asked: Asked = field(default_factory=Asked)
+    is_known: bool = False
+    # Owned by `lineup`: a cold prompt that waits for room beside the cached sessions.
+    is_held: bool = False
+    attempt: Attempt = field(default_factory=Attempt)
+    wait: Wait = field(default_factory=Wait)
+
+
+def state_of(request: Request) -> RequestState:
+    """Kept on the request, so that no abort can leak it."""
+    try:
+        state: RequestState = request.prefill_state
+    except AttributeError:
+        state = request.prefill_state = RequestState()
+    return state
+
+
+def attempt_of(request: Request) -> Attempt:
+    return state_of(request).attempt
+
+
+def tokens_left(request: Request) -> int:
+    """What a waiting request has to compute after its cache hit."""
+    return max(1, request.num_tokens - state_of(request).attempt.hit.cached)
