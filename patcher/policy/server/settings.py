@@ -72,19 +72,16 @@ def settle(config: Any, model_length: int) -> None:
 
 
 def _check_adaptive(config: Any) -> None:
-    target = config.target_itl_ms
     for name, off in ADAPTIVE_OFF.items():
         value, flag = getattr(config, name), "--" + name.replace("_", "-")
         if value != off and config.prefill_policy != "adaptive":
             raise ValueError(f"{flag} needs --prefill-policy adaptive.")
-        if off is None and name != "target_itl_ms" and not (value is None or 0 < value < math.inf):
+        if off is None and not (value is None or 0 < value < math.inf):
             raise ValueError(f"{flag} must be above 0.")
     if config.prefill_policy != "adaptive":
         return
     if config.shed_late and config.target_ttft_ms is None:
         raise ValueError("--shed-late needs a --target-ttft-ms to judge by, such as 2000.")
-    if target is None or not 0 < target < math.inf:
-        raise ValueError("--prefill-policy adaptive needs a --target-itl-ms above 0, such as 50.")
     if config.max_num_partial_prefills > 1 or config.long_prefill_token_threshold:
         raise ValueError(
             "--prefill-policy adaptive takes neither --max-num-partial-prefills nor "
