@@ -102,9 +102,12 @@ def hybrid_turns(profile="adaptive", **arguments):
             )
         )
     shape = {"hybrid": True, "block_size": 2176, "kv_tokens": 160_000}
-    return beside_stock(
+    stock, ours = beside_stock(
         traffic.trace(), machine(shape=shape, per_token_us=100), profile, **arguments
     )
+    # At a smaller budget stock misses the cache too, and so would set no standard.
+    budget = {"max_num_batched_tokens": STOCK_BUDGET}
+    return Pair(replace(stock, arguments=stock.arguments | budget), ours)
 
 
 def barely_fits(profile="adaptive", prefix_cache=True):
