@@ -19,7 +19,7 @@ from patcher.knobs.table import (
 
 def reconcile(settings: Settings) -> None:
     _choose_one_policy(settings)
-    _complete_adaptive(settings)
+    _imply_adaptive(settings)
     _check_adaptive_features(settings)
     _fit_long_slots(settings)
     _fit_sequences(settings)
@@ -43,12 +43,6 @@ def _choose_one_policy(settings: Settings) -> None:
             f"{adaptive} is for the adaptive policy and {slots} is for the slots policy; "
             "unset one of them"
         )
-    if [s.knob for s in for_slots if s.explicit] == [LONG_THRESHOLD]:
-        raise UserError(
-            f"{slots} would turn off the adaptive policy of the profile {settings.profile}; "
-            f"remove {LONG_THRESHOLD.flag}, since that policy sizes chunks itself, "
-            "or set PROFILE=stock to keep the cap"
-        )
     cause, losers = (slots, for_adaptive) if slots.explicit else (adaptive, for_slots)
     if slots.explicit:
         losers += [s for s in _adaptive_features(settings) if not s.explicit]
@@ -60,15 +54,10 @@ def _choose_one_policy(settings: Settings) -> None:
         settings.drop(setting, cause)
 
 
-def _complete_adaptive(settings: Settings) -> None:
+def _imply_adaptive(settings: Settings) -> None:
     policy, target = settings.get(POLICY), settings.get(TARGET_ITL)
     if target and not policy:
         settings.by_knob[POLICY] = Setting(POLICY, "adaptive", target.source)
-    elif policy and policy.value == "adaptive" and not target:
-        raise UserError(
-            f"{policy} needs a target; set {TARGET_ITL.variable} to the time between tokens "
-            "to aim for, such as 50"
-        )
 
 
 def _adaptive_features(settings: Settings) -> list[Setting]:
@@ -79,7 +68,7 @@ def _check_adaptive_features(settings: Settings) -> None:
     if settings.policy != "adaptive" and (features := _adaptive_features(settings)):
         raise UserError(
             f"{features[0]} needs the adaptive policy, and the policy is {settings.policy}; set "
-            f"PROFILE=adaptive or {TARGET_ITL.variable}, with no knob of the slots policy"
+            f"PROFILE=adaptive or {POLICY.variable}=adaptive, with no knob of the slots policy"
         )
     if settings.value(SHED_LATE) and not settings.get(TARGET_TTFT):
         raise UserError(

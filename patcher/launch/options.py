@@ -1,7 +1,7 @@
 """Server settings that have a variable but are not scheduling knobs."""
 
-from patcher.knobs.table import Knob
-from patcher.policy.values import SWITCH_WORDS, Value, count, positive_number
+from patcher.knobs.table import BY_NAME, Knob
+from patcher.policy.values import Value, count, positive_number
 
 _parse_length = count(1, "32768 or 32K, or to auto")
 
@@ -13,13 +13,6 @@ def _model_length(text: str) -> Value:
 def _model(text: str) -> str:
     if not text or text.startswith("-"):
         raise ValueError("a Hugging Face model name or a folder")
-    return text
-
-
-def _path(text: str) -> str:
-    # RECORD_TRACE=1 means "on", not a folder of that name.
-    if not text or text.startswith("-") or text.lower() in SWITCH_WORDS:
-        raise ValueError("a path")
     return text
 
 
@@ -38,19 +31,8 @@ SHUTDOWN_TIMEOUT = Knob(
     "Seconds that requests in flight get to finish on stop; 0 aborts them",
     count(0, "60"),
 )
-RECORD_TRACE = Knob(
-    "record_trace",
-    "Folder to record the traffic's lengths and times in, with no text",
-    _path,
-    patch_only=True,
-)
-LIVE_PROFILE = Knob(
-    "live_profile",
-    "Profile file that overrides the knobs, and is read again when it changes",
-    _path,
-    patch_only=True,
-    vllm_name="prefill_live_profile",
-)
+RECORD_TRACE = BY_NAME["record_trace"]
+LIVE_PROFILE = BY_NAME["live_profile"]
 
 OPTIONS = (
     MODEL,

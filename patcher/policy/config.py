@@ -1,17 +1,20 @@
 """The knobs that a running policy reads. `settings` has validated them."""
 
 from dataclasses import asdict, dataclass
+from typing import Any
 
-from .vllm_view.release import Scheduler
-from .server.settings import policy_name
+from .knobs import off_values
 
 POLICIES = ("stock", "slots", "adaptive")
 _DEFAULT_LONG_SHARE = 0.04
-_SLOT_KNOBS = (
-    "max_num_partial_prefills",
-    "max_long_partial_prefills",
-    "long_prefill_token_threshold",
-)
+_SLOT_KNOBS = (*off_values("slots"), "long_prefill_token_threshold")
+
+
+def policy_name(knobs: Any) -> str:
+    """`knobs` is an EngineArgs or a SchedulerConfig: they name the knobs alike."""
+    if knobs.prefill_policy == "adaptive":
+        return "adaptive"
+    return "slots" if knobs.max_num_partial_prefills > 1 else "stock"
 
 
 @dataclass(frozen=True)
@@ -32,27 +35,22 @@ class Config:
     shed_late: bool
 
     @staticmethod
-    def of(scheduler: Scheduler) -> "Config":
+    def of(scheduler: Any) -> "Config":
         knobs = scheduler.scheduler_config
         policy = policy_name(knobs) if knobs.enable_chunked_prefill else "stock"
         threshold = knobs.long_prefill_token_threshold
         if policy == "slots":
             usual = int(scheduler.max_model_len * _DEFAULT_LONG_SHARE)
             threshold = knobs.long_prompt_tokens or usual
+        ours = {name: getattr(knobs, name) or 0 for name in off_values("slots", "adaptive")}
+        del ours["prefill_policy"]
         return Config(
             policy,
             knobs.policy == "priority",
             scheduler.max_num_scheduled_tokens,
             knobs.max_num_seqs,
-            knobs.max_num_partial_prefills if policy == "slots" else 1,
-            knobs.max_long_partial_prefills if policy == "slots" else 1,
-            threshold,
-            knobs.target_itl_ms or 0,
-            knobs.target_ttft_ms or 0,
-            knobs.min_target_itl_ms or 0,
-            knobs.min_target_ttft_ms or 0,
-            knobs.max_cold_wait_s or 0,
-            knobs.shed_late,
+            long_prefill_token_threshold=threshold,
+            **(ours if policy == "slots" else ours | off_values("slots")),
         )
 
     def knobs(self) -> dict[str, float]:

@@ -11,7 +11,7 @@ Parser = Callable[[str], Value]
 # vLLM's own convention: 4k is 4000 and 4K is 4096.
 _MULTIPLIERS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _COUNT = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?)([kKmM]?)")
-SWITCH_WORDS = {"1": 1, "true": 1, "yes": 1, "on": 1, "0": 0, "false": 0, "no": 0, "off": 0}
+_SWITCH_WORDS = {"1": 1, "true": 1, "yes": 1, "on": 1, "0": 0, "false": 0, "no": 0, "off": 0}
 
 
 def clean(text: str) -> str:
@@ -57,9 +57,9 @@ def size_or_zero(example: str) -> Parser:
 
 
 def on_or_off(text: str) -> int:
-    if text.lower() not in SWITCH_WORDS:
+    if text.lower() not in _SWITCH_WORDS:
         raise ValueError("1 or 0")
-    return SWITCH_WORDS[text.lower()]
+    return _SWITCH_WORDS[text.lower()]
 
 
 def one_of(*choices: str) -> Parser:
@@ -69,3 +69,10 @@ def one_of(*choices: str) -> Parser:
         return text.lower()
 
     return parse
+
+
+def path(text: str) -> str:
+    # RECORD_TRACE=1 means "on", not a folder of that name.
+    if not text or text.startswith("-") or text.lower() in _SWITCH_WORDS:
+        raise ValueError("a path")
+    return text

@@ -17,6 +17,11 @@ def test_trace_round1():
     }
 
 
+@pytest.mark.parametrize(("name", "more"), [("adaptive", {}), ("agents", {"max_cold_wait_s": 360})])
+def test_the_adaptive_profiles_set_no_target_and_no_limit(name, more):
+    assert resolve({}, {}, name).values() == {"prefill_policy": "adaptive"} | more
+
+
 def test_stock_is_empty():
     assert load_profile("stock") == {}
 

@@ -55,16 +55,18 @@ def test_the_profile_yields_and_says_so(variables, changes):
     assert [note.partition("=")[0] for note in settings.notes] == [k.variable for k in changes]
 
 
-@pytest.mark.parametrize("variables", [{TARGET: 50}, {TARGET: 50, POLICY: "adaptive"}])
+@pytest.mark.parametrize(
+    "variables", [{TARGET: 50}, {POLICY: "adaptive"}, {TARGET: 50, POLICY: "adaptive"}]
+)
 def test_an_explicit_adaptive_policy_displaces_the_profiles_slots(variables):
     settings = resolved("trace-round1", variables)
-    assert set(settings.by_knob) == {BUDGET, SEQUENCES, POLICY, TARGET}
+    assert set(settings.by_knob) == {BUDGET, SEQUENCES, POLICY, *variables}
     assert settings.policy == "adaptive"
     assert settings.get(POLICY).explicit
 
 
 @pytest.mark.parametrize(
-    "variables", [{SLOTS: 2}, {SLOTS: 1, LONG_THRESHOLD: 9}, {POLICY: "slots"}]
+    "variables", [{SLOTS: 2}, {SLOTS: 1, LONG_THRESHOLD: 9}, {LONG_THRESHOLD: 9}, {POLICY: "slots"}]
 )
 def test_explicit_slots_displace_an_adaptive_profile(adaptive_profile, variables):
     settings = resolved(adaptive_profile, variables)
@@ -72,10 +74,12 @@ def test_explicit_slots_displace_an_adaptive_profile(adaptive_profile, variables
     assert "turns off the adaptive policy" in settings.warnings[0]
 
 
-def test_a_threshold_alone_never_turns_an_adaptive_profile_off(adaptive_profile):
+def test_a_threshold_of_0_leaves_an_adaptive_profile_on(adaptive_profile):
     assert resolved(adaptive_profile, {LONG_THRESHOLD: 0}).policy == "adaptive"
-    with pytest.raises(UserError, match="would turn off the adaptive policy"):
-        resolved(adaptive_profile, {LONG_THRESHOLD: 9})
+
+
+def test_adaptive_is_complete_by_itself():
+    assert resolved(None, {POLICY: "adaptive"}).values() == {"prefill_policy": "adaptive"}
 
 
 def test_an_explicit_policy_takes_the_profiles_target(adaptive_profile):
@@ -87,8 +91,8 @@ def test_an_explicit_policy_takes_the_profiles_target(adaptive_profile):
     [
         ({SLOTS: 2, LONG_SLOTS: 3}, "set MAX_LONG_PARTIAL_PREFILLS to 2 or less"),
         ({BUDGET: 8, SEQUENCES: 9}, "MAX_NUM_BATCHED_TOKENS to 9 or more"),
-        ({POLICY: "adaptive"}, "set TARGET_ITL_MS"),
         ({TARGET: 50, SLOTS: 2}, "TARGET_ITL_MS=50 .* MAX_NUM_PARTIAL_PREFILLS=2 .* unset one"),
+        ({POLICY: "adaptive", LONG_THRESHOLD: 9}, "THRESHOLD=9 .* unset one"),
         ({TARGET: 50, POLICY: "slots"}, "PREFILL_POLICY=slots .* unset one"),
     ],
 )

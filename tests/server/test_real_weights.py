@@ -156,11 +156,11 @@ def test_streams_go_on_unchanged_when_the_policy_fails(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_default_profile_serves_whole_prompts_to_an_embedding_model(tmp_path):
+def test_a_profile_serves_whole_prompts_to_an_embedding_model(tmp_path):
     command = [*SERVE, EMBEDDER, "--enforce-eager", "--long-prefill-token-threshold", "32"]
     variables = CPU_ENVIRONMENT | {"PROFILE": "trace-round1"}
     with serving(patched_tree(cpu_tree()), command, tmp_path, **variables) as server:
-        assert "max_num_partial_prefills=2 becomes 1" in server.log
+        assert "slots policy falls back to stock" in server.log
         batched = embed(server, TEXTS)
         singles = [embed(server, [text])[0] for text in TEXTS]
     assert min(map(cosine, batched, singles)) >= 0.999

@@ -5,22 +5,13 @@ import secrets
 import sys
 from typing import Any
 
+from ..config import policy_name
+from ..knobs import off_values
 from .layout import FORMAT, KIND
 
 SECRET_VARIABLE = "RECORD_TRACE_SECRET"
 _DEFAULTS_VARIABLE = "RECORD_TRACE_STOCK_DEFAULTS"
 _SHORTEST_SECRET = 32
-_POLICY_KNOBS = {
-    "slots": ("max_num_partial_prefills", "max_long_partial_prefills"),
-    "adaptive": (
-        "target_itl_ms",
-        "target_ttft_ms",
-        "min_target_itl_ms",
-        "min_target_ttft_ms",
-        "max_cold_wait_s",
-        "shed_late",
-    ),
-}
 
 
 def pass_to_engines(default_budget: int, default_sequences: int) -> None:
@@ -72,17 +63,15 @@ def describe(scheduler: Any, hash_block_size: int) -> dict[str, Any]:
 def knobs_in_force(scheduler: Any) -> dict[str, object]:
     """By their names in a profile."""
     config = scheduler.scheduler_config
-    policy = config.prefill_policy
-    if policy == "slots" and config.max_num_partial_prefills == 1:
-        policy = None
+    policy = policy_name(config)
     threshold = config.long_prompt_tokens or config.long_prefill_token_threshold
     knobs = {
         "max_num_batched_tokens": config.max_num_batched_tokens,
         "max_num_seqs": config.max_num_seqs,
         "long_prefill_token_threshold": None if policy == "adaptive" else threshold,
         "kv_offload_gib": scheduler.vllm_config.cache_config.kv_offloading_size,
-        "prefill_policy": policy,
-        **{name: getattr(config, name) for name in _POLICY_KNOBS.get(policy, ())},
+        "prefill_policy": None if policy == "stock" else policy,
+        **{name: getattr(config, name) for name in off_values(policy)},
     }
     return {name: 1 if value is True else value for name, value in knobs.items() if value}
 

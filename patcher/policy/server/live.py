@@ -5,12 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ..knobs import off_values
+from ..values import Value
 from ..vllm_view.release import Scheduler
 from .live_file import LiveFile, parse
-from .settings import ADAPTIVE_OFF, SLOTS_OFF, check_policy, settle
-from ..values import Value
-
-_THRESHOLD = "long_prefill_token_threshold"
+from .settings import THRESHOLD, check_supported, settle
 
 
 class Rejected(ValueError):
@@ -24,8 +23,8 @@ class LiveProfile:
         self._scheduler = scheduler
         self._seen = self.file.settled
         knobs, config = scheduler.scheduler_config, scheduler.vllm_config
-        self._at_start = {name: getattr(knobs, name) for name in (*SLOTS_OFF, *ADAPTIVE_OFF)}
-        self._at_start[_THRESHOLD] = knobs.long_prompt_tokens or getattr(knobs, _THRESHOLD)
+        self._at_start = {name: getattr(knobs, name) for name in off_values("slots", "adaptive")}
+        self._at_start[THRESHOLD] = knobs.long_prompt_tokens or getattr(knobs, THRESHOLD)
         self._largest_step = scheduler.max_num_scheduled_tokens
         self._fixed = {
             "max_num_seqs": knobs.max_num_seqs,
@@ -79,24 +78,26 @@ class LiveProfile:
         policy = values.get("prefill_policy") or ("adaptive" if "target_itl_ms" in values else None)
         slots = values.get("max_num_partial_prefills")
         if policy == "adaptive":
-            merged |= SLOTS_OFF | {_THRESHOLD: 0, "prefill_policy": policy}
+            merged |= off_values("slots") | {THRESHOLD: 0, "prefill_policy": policy}
         elif policy or slots:
-            merged |= ADAPTIVE_OFF
+            merged |= off_values("adaptive")
+        if policy or slots:  # The user's own choice is refused, where a profile's would give way.
+            merged["prefill_profile_knobs"] = ""
         if slots:
             long_slots = min(merged["max_long_partial_prefills"], slots)
             # With one slot, T would regain its stock meaning and cap every chunk.
             was_slots = self._at_start["max_num_partial_prefills"] > 1
-            threshold = merged[_THRESHOLD] if was_slots == (int(slots) > 1) else 0
-            merged |= {"max_long_partial_prefills": long_slots, _THRESHOLD: threshold}
+            threshold = merged[THRESHOLD] if was_slots == (int(slots) > 1) else 0
+            merged |= {"max_long_partial_prefills": long_slots, THRESHOLD: threshold}
         knobs = copy.copy(self._scheduler.scheduler_config)
         vars(knobs).update(merged | values, long_prompt_tokens=0)
         knobs.shed_late = bool(knobs.shed_late)
         config = vars(self._scheduler.vllm_config) | {"scheduler_config": knobs}
         try:
             settle(knobs, self._scheduler.max_model_len)
-            check_policy(SimpleNamespace(**config))
+            check_supported(SimpleNamespace(**config))
         except ValueError as why:
-            raise ValueError(f"cannot be used: {why}") from None
+            raise ValueError(f"cannot be used: {str(why).removeprefix('vllm-prefill: ')}") from None
         return knobs
 
 

@@ -8,27 +8,12 @@ from pathlib import Path
 
 import yaml
 
-from ..values import Parser, Value, clean, count, on_or_off, one_of, positive_number, size_or_zero
+from ..knobs import KNOBS
+from ..values import Value, clean, one_of
 
 _POLL_S = 0.5
 _LARGEST_FILE = 2**16
-PARSERS: dict[str, Parser] = {
-    "format": one_of("1"),
-    "max_num_batched_tokens": count(1, "4096 or 4K"),
-    "max_num_seqs": count(1, "48"),
-    "max_cudagraph_capture_size": count(1, "96"),
-    "kv_offload_gib": size_or_zero("64"),
-    "max_num_partial_prefills": count(1, "2"),
-    "max_long_partial_prefills": count(1, "1"),
-    "long_prefill_token_threshold": count(0, "24576 or 24K"),
-    "prefill_policy": one_of("slots", "adaptive"),
-    "target_itl_ms": positive_number("50"),
-    "target_ttft_ms": positive_number("2000"),
-    "min_target_itl_ms": positive_number("20"),
-    "min_target_ttft_ms": positive_number("500"),
-    "max_cold_wait_s": positive_number("360"),
-    "shed_late": on_or_off,
-}
+PARSERS = {"format": one_of("1")} | {knob.name: knob.parser for knob in KNOBS}
 
 
 class LiveFile:

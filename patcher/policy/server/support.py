@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-from ..vllm_view.release import has_bounded_replay, has_cache_aware_window
 from ..left_out import IN_THE_PYTHON_FRONT_END, LEFT_OUT, NEEDS
 
 _PACKAGE = "vllm.v1.core.sched"
@@ -16,12 +15,6 @@ SAFE_SCHEDULERS = frozenset(
         f"{_PACKAGE}.prefix_lm_scheduler.PrefixLMAsyncScheduler",
     }
 )
-
-
-def steps_in_lock_step(vllm_config: Any) -> bool:
-    return bool(
-        vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
-    )
 
 
 def uses_rust_front_end() -> bool:
@@ -55,12 +48,20 @@ def obstacle(vllm_config: Any) -> str | None:
         name = chosen if isinstance(chosen, str) else f"{chosen.__module__}.{chosen.__qualname__}"
         if name not in SAFE_SCHEDULERS:
             return f"the scheduler class {name} may assume stock's chunks"
-    backend = vllm_config.parallel_config.distributed_executor_backend
-    if config.prefill_policy == "adaptive" and backend == "external_launcher":
+    parallel, is_adaptive = vllm_config.parallel_config, config.prefill_policy == "adaptive"
+    if is_adaptive and parallel.distributed_executor_backend == "external_launcher":
         return "under the external launcher every rank must schedule alike, and it reads a clock"
-    if has_cache_aware_window(vllm_config):
+    if is_adaptive and parallel.data_parallel_size > 1 and model.is_moe:
+        return (
+            "data-parallel ranks of an MoE model step together, so none can time its own steps "
+            "(a small --max-num-batched-tokens, such as 1024, shortens their pauses)"
+        )
+    if getattr(config, "cache_aware_admission_window", 0):
         return "--cache-aware-admission-window also decides who is admitted next"
-    if has_bounded_replay(vllm_config) and any(
+    # Without a threshold, that flag does nothing.
+    if config.long_prompt_tokens and getattr(config, "long_prefill_token_threshold_adaptive", 0):
+        return "--long-prefill-token-threshold-adaptive also sizes the chunks"
+    if getattr(vllm_config.cache_config, "swa_bounded_replay", False) and any(
         architecture.startswith("DeepseekV41") for architecture in model.architectures
     ):
         return (

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from patcher.policy.knobs import KNOBS, PATHS, Knob
+
 
 @dataclass(frozen=True)
 class NewField:
@@ -13,82 +15,29 @@ class NewField:
     has_flag: bool = True
 
 
+# What a knob's meaning leaves out, for a reader who has only `vllm serve --help`.
+_MORE_HELP = {
+    "max_num_partial_prefills": "Above 1, decodes are served first and these slots share the rest "
+    "of the token budget evenly. 1 is vLLM's own scheduling.",
+    "max_long_partial_prefills": "Set it below --max-num-partial-prefills to let short prompts "
+    "pass long ones.",
+    "prefill_policy": "`slots` follows --max-num-partial-prefills. `adaptive` lets short prompts "
+    "pass long ones and sizes each step itself, with nothing else to set.",
+}
+_NEEDS_ADAPTIVE = "Needs --prefill-policy adaptive."
+
+
+def _field(knob: Knob) -> NewField:
+    assert knob.type
+    default = f"Field(default={knob.off}, ge=1)" if knob.type == "int" else repr(knob.off)
+    more = _MORE_HELP.get(knob.name, _NEEDS_ADAPTIVE if knob.policy == "adaptive" else "")
+    return NewField(knob.argument, knob.type, default, f"{knob.meaning}. {more}".rstrip())
+
+
 # Releases before 0.27.0 have these two, and refuse any value but the default.
-SLOT_FIELDS = (
-    NewField(
-        "max_num_partial_prefills",
-        "int",
-        "Field(default=1, ge=1)",
-        "The most requests left part-way through their prompt at once. Above 1, decodes are "
-        "served first and these slots share the rest of the token budget evenly. 1 is vLLM's own "
-        "scheduling.",
-    ),
-    NewField(
-        "max_long_partial_prefills",
-        "int",
-        "Field(default=1, ge=1)",
-        "How many of the --max-num-partial-prefills slots long prompts may hold. Set it lower "
-        "to let short prompts pass long ones.",
-    ),
-)
-
-
-def _optional(name: str, kind: str, help: str) -> NewField:
-    return NewField(name, f"{kind} | None", "None", help)
-
-
+SLOT_FIELDS = tuple(_field(knob) for knob in KNOBS if knob.policy == "slots")
 POLICY_FIELDS = (
-    NewField(
-        "prefill_policy",
-        'Literal["slots", "adaptive"]',
-        '"slots"',
-        "How prompts share a step. `slots` follows --max-num-partial-prefills. `adaptive` serves "
-        "the prompt with the least work left first, and sizes each step to --target-itl-ms.",
-    ),
-    _optional(
-        "target_itl_ms",
-        "float",
-        "The time between a request's tokens that --prefill-policy adaptive keeps to, in ms.",
-    ),
-    _optional(
-        "target_ttft_ms",
-        "float",
-        "The time to a request's first token that --prefill-policy adaptive aims for, in ms.",
-    ),
-    _optional(
-        "min_target_itl_ms",
-        "float",
-        "The lowest time between tokens that a request may ask for, in ms. A lower one is raised "
-        "to it. The default is --target-itl-ms.",
-    ),
-    _optional(
-        "min_target_ttft_ms",
-        "float",
-        "The lowest time to first token that a request may ask for, in ms. A lower one is raised "
-        "to it. The default is --target-ttft-ms.",
-    ),
-    NewField(
-        "shed_late",
-        "bool",
-        "False",
-        "Refuse at once a request that cannot meet its target for the time to first token.",
-    ),
-    _optional(
-        "max_cold_wait_s",
-        "float",
-        "How long a prompt that misses the prefix cache may be held back, in seconds, so that "
-        "cached sessions keep their place. By default none is held back.",
-    ),
-    _optional(
-        "record_trace",
-        "str",
-        "A folder in which to record the shape of the traffic, without its text.",
-    ),
-    _optional(
-        "prefill_live_profile",
-        "str",
-        "A profile that is read again whenever it changes, and applied between steps.",
-    ),
+    *(_field(knob) for knob in KNOBS + PATHS if knob.type and knob.policy != "slots"),
     NewField(
         "prefill_profile_knobs",
         "str",

@@ -6,7 +6,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from patcher.engine.core import ModelShape, build_config
-from patcher.rewrite.rules.new_fields import POLICY_FIELDS, SLOT_FIELDS
+from patcher.rewrite.rules.new_fields import NEW_FIELDS
 
 
 def test_the_flags_reach_the_scheduler_config(tmp_path):
@@ -35,7 +35,7 @@ def test_no_new_field_changes_the_compile_cache_key():
 
     config = build_config(ModelShape()).scheduler_config
     changed = copy.copy(config)
-    for field in SLOT_FIELDS + POLICY_FIELDS:
+    for field in NEW_FIELDS:
         setattr(changed, field.name, 12345)
     assert key(changed) == key(config)
     changed.max_num_batched_tokens += 1

@@ -1,11 +1,17 @@
 """The flags, the start-up log, and how a profile yields to the model."""
 
 import copy
+import math
+import re
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from vllm import envs
+from vllm._prefill.config import Config
+from vllm._prefill.server.live import LiveProfile, Rejected
+from vllm._prefill.server.settings import check_supported, yield_to_model
 from vllm.engine import arg_utils
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -20,6 +26,7 @@ PROFILE = {
     "prefill_profile_knobs": "max_num_batched_tokens,max_num_partial_prefills,"
     "max_long_partial_prefills,long_prefill_token_threshold",
 }
+DEFAULT = {"prefill_policy": "adaptive", "prefill_profile_knobs": "prefill_policy"}
 
 
 class Unreviewed(Scheduler):
@@ -58,7 +65,8 @@ def test_the_flags_default_to_stock(log):
     ("arguments", "message"),
     [
         (slots(2, 3), "cannot exceed"),
-        ({"prefill_policy": "adaptive"}, "needs a --target-itl-ms"),
+        ({"prefill_policy": "adaptive", "target_itl_ms": 0}, "itl-ms must be a number above 0"),
+        ({"prefill_policy": "adaptive", "max_cold_wait_s": math.inf}, "wait-s must be a number"),
         ({"target_itl_ms": 50}, "needs --prefill-policy adaptive"),
         ({**adaptive(), **slots(2)}, "takes neither"),
         ({**adaptive(), "distributed_executor_backend": "external_launcher"}, "reads a clock"),
@@ -75,7 +83,7 @@ def test_an_explicit_setting_that_cannot_work_is_refused(arguments, message):
 
 def test_a_profile_threshold_is_clamped_to_the_model_length(log):
     server = Server(replace(DENSE, max_model_len=8192), **PROFILE)
-    assert server.policy.planner.config.long_prefill_token_threshold == 8192
+    assert Config.of(server.scheduler).long_prefill_token_threshold == 8192
     assert "long_prefill_token_threshold=24576 becomes 8192" in log.text
 
 
@@ -84,12 +92,10 @@ def test_a_profile_yields_to_a_model_that_cannot_be_chunked(log):
     server.submit("a", 8000)
     assert server.step() == {"a": 8000}
     assert "max_num_batched_tokens=4096 becomes 8192" in log.text
-    assert "max_num_partial_prefills=2 becomes 1" in log.text
+    assert "slots policy falls back to stock: chunked prefill is off" in log.text
 
 
 def test_a_profile_budget_rises_to_an_image_that_cannot_be_split():
-    from vllm._prefill.server.settings import yield_to_model
-
     arguments = EngineArgs(
         max_num_batched_tokens=4096,
         enable_chunked_prefill=True,
@@ -107,6 +113,86 @@ def test_a_profile_falls_back_to_stock_under_an_unreviewed_scheduler(log):
     assert server.policy is None
     assert server.scheduler.scheduler_config.long_prefill_token_threshold == 0
     assert "may assume stock's chunks" in log.text
+
+
+def test_adaptive_is_complete_by_itself(log):
+    config = Config.of(Server(prefill_policy="adaptive").scheduler)
+    assert (config.policy, config.target_itl_ms) == ("adaptive", 0)
+    assert "policy=adaptive" in log.text
+    assert "target_itl_ms" not in log.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        (lock_step_arguments(8), "step together"),
+        ({"distributed_executor_backend": "external_launcher"}, "reads a clock"),
+        ({"enable_chunked_prefill": False}, "chunked prefill is off"),
+        ({"scheduler_cls": Unreviewed}, "may assume stock's chunks"),
+        ({"cache_aware_admission_window": 8}, "also decides who is admitted"),
+    ],
+)
+def test_the_default_falls_back_where_the_users_own_is_refused(arguments, why, log):
+    if not all(hasattr(EngineArgs, name) for name in arguments.keys() - {"hf_overrides"}):
+        pytest.skip("this release does not have the flag")
+    config = build_config(DENSE, **DEFAULT, **arguments).scheduler_config
+    stock = build_config(DENSE, **arguments).scheduler_config
+    assert vars(config) == vars(stock) | {"prefill_profile_knobs": "prefill_policy"}
+    assert re.search(f"adaptive policy falls back to stock: .*{why}", log.text)
+    with pytest.raises(ValueError, match=f"{why}.* Leave --prefill-policy unset"):
+        build_config(DENSE, prefill_policy="adaptive", **arguments)
+    with pytest.raises(ValueError, match=f"{why}.* Leave --target-itl-ms unset"):
+        build_config(DENSE, **DEFAULT, target_itl_ms=50, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("facts", "why"),
+    [
+        ({"is_diffusion": True}, "diffusion models"),
+        ({"architectures": ["DeepseekV41ForCausalLM"]}, "bounded replay"),
+    ],
+)
+def test_the_default_falls_back_on_a_model_that_it_cannot_serve(facts, why, log):
+    config = build_config(DENSE, **DEFAULT)
+    others = {
+        "model_config": SimpleNamespace(**{"is_diffusion": False} | facts),
+        "cache_config": SimpleNamespace(swa_bounded_replay=True),
+    }
+    check_supported(SimpleNamespace(**vars(config) | others))
+    assert config.scheduler_config.prefill_policy != "adaptive"
+    assert why in log.text
+
+
+def test_the_default_falls_back_where_vllm_itself_turns_chunks_off(log):
+    config = build_config(DENSE, **DEFAULT, max_num_batched_tokens=DENSE.max_model_len)
+    config.scheduler_config.__post_init__(DENSE.max_model_len, True)  # An encoder-decoder.
+    assert "falls back to stock: chunked prefill is off" in log.text
+
+
+def test_stocks_adaptive_threshold_keeps_its_cap_under_a_profile():
+    if not hasattr(EngineArgs, "long_prefill_token_threshold_adaptive"):
+        pytest.skip("this release does not have the flag")
+    flag = {"long_prefill_token_threshold_adaptive": True}
+    from_profile = "max_num_partial_prefills,max_long_partial_prefills"
+    config = build_config(DENSE, **slots(2, 2, 512), **flag, prefill_profile_knobs=from_profile)
+    knobs = config.scheduler_config
+    assert (knobs.max_num_partial_prefills, knobs.long_prefill_token_threshold) == (1, 512)
+    with pytest.raises(ValueError, match="threshold-adaptive also sizes"):
+        build_config(DENSE, **slots(2, 2, 512), **flag)
+    assert build_config(DENSE, **DEFAULT, **flag).scheduler_config.prefill_policy == "adaptive"
+
+
+def test_a_live_profile_runs_adaptive_with_no_target(tmp_path):
+    (path := tmp_path / "live.yaml").write_text("prefill_policy: adaptive\n")
+    config = Config.of(Server(**slots(2), prefill_live_profile=str(path)).scheduler)
+    assert (config.policy, config.target_itl_ms) == ("adaptive", 0)
+
+
+def test_a_live_profiles_policy_is_refused_where_the_default_fell_back(tmp_path):
+    (path := tmp_path / "live.yaml").write_text("prefill_policy: adaptive\n")
+    scheduler = Server(**DEFAULT, scheduler_cls=Unreviewed).scheduler
+    with pytest.raises(Rejected, match="cannot be used: the adaptive policy cannot run here"):
+        LiveProfile(path, scheduler).apply()
 
 
 def test_the_cache_aware_window_and_deepseek_replay_are_refused(release):
