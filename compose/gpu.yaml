@@ -13,7 +13,8 @@ services:
     # All of .env, for proxies, HF_*, NCCL_* and vLLM's own variables.
     env_file: [{path: ../.env, required: false}]
     environment:
-      PROFILE: ${PROFILE:-trace-round1}
+      # Used when PROFILE is unset, unless P, L or T is set: those select trace-round1.
+      PREFILL_DEFAULT_PROFILE: adaptive
       MODEL: ${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}
       PORT: ${PORT:-8000}
       SHUTDOWN_TIMEOUT: ${SHUTDOWN_TIMEOUT:-60}
@@ -26,6 +27,7 @@ services:
       DECODE_BATCH_SIZES: ""
       KV_CACHE_TOKENS: ""
       # These may also come from the shell.
+      PROFILE:
       MAX_NUM_BATCHED_TOKENS:
       MAX_NUM_SEQS:
       MAX_CUDAGRAPH_CAPTURE_SIZE:

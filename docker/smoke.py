@@ -18,6 +18,7 @@ from typing import Any
 
 LAUNCH_LINE = re.compile(r"vllm-prefill serve: vllm serve (.*)")
 POLICY_LINE = re.compile(r"vllm-prefill: (policy=.*)")
+FALLBACK_LINE = re.compile(r"vllm-prefill: (the profile's \w+ policy falls back to stock.*)")
 TIMEOUT_SECONDS = 120
 
 
@@ -54,6 +55,9 @@ def check_knobs(log: str, model_length: int | None) -> str:
     report = reports[-1].strip()
     if not launches:
         return f"{report} (the log has no `serve` command to compare with)"
+    fallback = FALLBACK_LINE.search(log, launches[-1].end())
+    if fallback and report.startswith("policy=stock"):
+        return f"{report} ({fallback[1].strip()})"
     logged = dict(re.findall(r"(\w+)=([\w.]+)", report))
     asked = dict(re.findall(r"--(\w+) ([^-\s]\S*)", re.sub(r"(?<=\w)-", "_", launches[-1][1])))
     # A --config file may hold knobs that the command does not show.

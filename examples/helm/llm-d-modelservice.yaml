@@ -19,10 +19,7 @@ decode:
       modelCommand: vllmServe
       mountModelVolume: true
       args:
-        - --max-num-batched-tokens=16384
-        - --max-num-seqs=256
         - --prefill-policy=adaptive
-        - --target-itl-ms=50
       # For a user id with no account, as on OpenShift.
       env:
         - {name: USER, value: vllm}

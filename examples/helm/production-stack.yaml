@@ -16,8 +16,5 @@ servingEngineSpec:
         # Without this the chart mounts no shared memory. Add the host tier's size to shmSize.
         tensorParallelSize: 1
         extraArgs:
-          - --max-num-batched-tokens=16384
-          - --max-num-seqs=256
           - --prefill-policy=adaptive
-          - --target-itl-ms=50
       shmSize: 16Gi

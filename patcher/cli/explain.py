@@ -18,13 +18,12 @@ from patcher.cli.trace_arguments import (
 )
 from patcher.errors import UserError
 from patcher.knobs.resolve import resolve
+from patcher.launch.default_profile import COMPOSE_PROFILE
 from patcher.report.simulation_text import format_knobs, format_steps, modelled_notice
 from patcher.report.trace_text import trace_heading
 from patcher.sim.job import Window, job_for
 from patcher.sim.simulator import Simulator
 from patcher.workload import Trace
-
-COMPOSE_PROFILE = "trace-round1"
 
 
 def main(argv: list[str]) -> int:

@@ -5,6 +5,8 @@ from patcher.knobs.settings import Setting, Settings
 from patcher.knobs.table import BUDGET, CAPTURE_SIZE, SEQUENCES
 from patcher.launch.arguments import Arguments
 
+_USUAL_SEQUENCES = 256  # vLLM's least default for a server on a GPU.
+
 
 def fit_capture_size(settings: Settings, arguments: Arguments) -> None:
     capture = settings.get(CAPTURE_SIZE)
@@ -21,8 +23,15 @@ def fit_capture_size(settings: Settings, arguments: Arguments) -> None:
         return
     if (captured := round_down(int(capture.value))) != capture.value:
         settings.notes.append(f"vLLM rounds {capture} down to {captured}")
+    tokens_each = 1 + _speculative_tokens(arguments)
     if sequences := settings.get(SEQUENCES):
-        _cover(settings, capture, sequences, 1 + _speculative_tokens(arguments))
+        _cover(settings, capture, sequences, tokens_each)
+    elif (covered := captured // tokens_each) < _USUAL_SEQUENCES:
+        settings.warnings.append(
+            f"{capture} covers {covered} sequences, and vLLM's default is {_USUAL_SEQUENCES} or "
+            f"more, so larger batches run without a CUDA graph; set {SEQUENCES.variable}, "
+            f"or unset {CAPTURE_SIZE.variable}"
+        )
 
 
 def round_down(size: int) -> int:

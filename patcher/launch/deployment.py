@@ -6,16 +6,16 @@ from pathlib import Path
 from patcher.knobs import profiles
 from patcher.knobs.env_file import EnvFile
 from patcher.knobs.environ import read_variable
-from patcher.knobs.resolve import resolve
 from patcher.knobs.saving import as_variables, is_profile
 from patcher.knobs.settings import Settings, read_explicit
-from patcher.knobs.table import KNOBS
+from patcher.knobs.table import KNOBS, Knob
+from patcher.launch import default_profile
 from patcher.launch.arguments import Arguments
 from patcher.launch.extra_args import join_extra_args
 from patcher.launch.flags import find_flags
 from patcher.launch.options import EXTRA_ARGS, LIVE_PROFILE, MODEL_LENGTH
+from patcher.policy.values import Value
 
-COMPOSE_PROFILE = "trace-round1"
 _MOUNTED_PROFILES = "/configs/"
 
 
@@ -33,12 +33,13 @@ class Deployment:
         """None where nothing is set, and no Compose project is there to have a default."""
         given: dict[str, object] = {knob.name: self._extra.given(knob) for knob in KNOBS}
         given |= {name: value for name, value in command_line.items() if value is not None}
-        profile = profile or read_variable(self._environ, profiles.VARIABLE)
-        if not profile and self._path.with_name("compose.yaml").is_file():
-            profile = COMPOSE_PROFILE
-        if profile and profile.startswith(_MOUNTED_PROFILES) and not Path(profile).exists():
-            profile = str(self._path.parent / profile.lstrip("/"))
-        settings = resolve(given, self._environ, profile)
+        environ = dict(self._environ)
+        if profile := profile or read_variable(environ, profiles.VARIABLE):
+            environ[profiles.VARIABLE] = self._on_the_host(profile)
+        if self._path.with_name("compose.yaml").is_file():
+            environ[default_profile.VARIABLE] = default_profile.COMPOSE_PROFILE
+        live = {} if profile else self._live_knobs()
+        settings = default_profile.resolve_with_default(given, environ, live)
         return settings if settings.by_knob or settings.profile else None
 
     def model_length(self) -> int | None:
@@ -63,3 +64,16 @@ class Deployment:
             yield f"{LIVE_PROFILE.variable} names {live}; any knob in it overrides {saved}"
         if self._extra.uses("--config"):
             yield f"{EXTRA_ARGS} names a --config file; any knob in it overrides {saved}"
+
+    def _live_knobs(self) -> dict[Knob, Value]:
+        """Empty if the file is one that only the container can see."""
+        named = self._extra.value(LIVE_PROFILE.flag)
+        named = named or read_variable(self._environ, LIVE_PROFILE.variable)
+        if named and (path := Path(self._on_the_host(named))).is_file():
+            return profiles.read_profile(path, f"{LIVE_PROFILE.variable} {named}")
+        return {}
+
+    def _on_the_host(self, profile: str) -> str:
+        if profile.startswith(_MOUNTED_PROFILES) and not Path(profile).exists():
+            return str(self._path.parent / profile.lstrip("/"))
+        return profile

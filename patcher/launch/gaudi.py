@@ -10,14 +10,16 @@ from patcher.gaudi.bucket_file import file_lines, prompt_graphs, stated_limits
 from patcher.gaudi.grid import BATCH_SIZES, Grid, batch_sizes_for, grid_buckets
 from patcher.gaudi.shapes import DEFAULT_BLOCK_SIZE, Limits
 from patcher.gaudi.variables import BUCKET_FILE, CONTIGUOUS_PA, KV_TOKENS, LENGTH_VARIABLES
+from patcher.knobs import profiles
 from patcher.knobs.environ import read_variable
-from patcher.knobs.settings import Settings
+from patcher.knobs.settings import Setting, Settings, Source
 from patcher.knobs.table import BUDGET, SEQUENCES, Knob
 from patcher.launch.arguments import Arguments
 from patcher.launch.options import MODEL_LENGTH
 from patcher.policy.values import count
 
 _ANY_MODEL_LENGTH = 2**24
+_BUDGET, _SEQUENCES = 8192, 256  # What `buckets` assumes.
 _KV_BLOCKS = Knob("num_gpu_blocks_override", "Blocks in the KV cache", count(1, "4096"))
 
 
@@ -32,8 +34,10 @@ def plan_buckets(settings: Settings, arguments: Arguments, environ: dict[str, st
         )
     if lengths:
         _prepare_plugin(environ, settings.notes)
+        sizes = variables.read_batch_sizes({}, environ)
+        _fill_in_limits(settings, max(sizes) if sizes else _SEQUENCES, _BUDGET)
         limits = _limits(settings, arguments, environ)
-        grid = Grid(lengths, batch_sizes_for(limits, variables.read_batch_sizes({}, environ)))
+        grid = Grid(lengths, batch_sizes_for(limits, sizes))
         buckets = grid_buckets(grid, limits)
         lines = file_lines(buckets, limits)
         settings.notes.append(
@@ -50,6 +54,7 @@ def plan_buckets(settings: Settings, arguments: Arguments, environ: dict[str, st
         environ[BUCKET_FILE] = path
         if stated := stated_limits(_first_lines(path)):
             _prepare_plugin(environ, settings.notes)
+            _fill_in_limits(settings, stated.sequences, stated.budget)
             _check_file_limits(stated, settings, arguments)
     for name in variables.MEANINGS:
         environ.pop(name, None)  # vLLM warns about VLLM_ names that it does not know.
@@ -77,6 +82,17 @@ def _first_lines(path: str) -> list[str]:
             return file.read(1000).splitlines()
     except OSError as error:
         raise UserError(f"{BUCKET_FILE}={path} cannot be read: {error.strerror}") from None
+
+
+def _fill_in_limits(settings: Settings, sequences: int, budget: int) -> None:
+    """Where a profile leaves them to vLLM, whose choice the buckets might not cover."""
+    if settings.profile in (None, profiles.STOCK):
+        return
+    budget = int(settings.value(BUDGET) or budget)
+    for knob, value in ((BUDGET, budget), (SEQUENCES, min(sequences, budget))):
+        if not settings.get(knob):
+            settings.by_knob[knob] = Setting(knob, value, Source.PROFILE)
+            settings.notes.append(f"{knob.variable} is {value}, to match the Gaudi buckets")
 
 
 def _check_file_limits(stated: Limits, settings: Settings, arguments: Arguments) -> None:

@@ -2,12 +2,13 @@
 
 from patcher.errors import UserError
 from patcher.knobs.settings import Settings
+from patcher.knobs.table import LONG_THRESHOLD
 from patcher.launch.options import LIVE_PROFILE, RECORD_TRACE
 from patcher.policy.left_out import NEEDS
 
 
 def fit_to_install(settings: Settings) -> bool:
-    """Whether vLLM takes the patch's flags. If not, drop them, or refuse if they matter."""
+    """Whether vLLM takes the patch's flags. If not, drop them, or refuse the user's own."""
     # Imported late, so that a bad value is reported without waiting for these.
     from patcher.rewrite.install import find_install
     from patcher.rewrite.status import inspect
@@ -22,15 +23,24 @@ def fit_to_install(settings: Settings) -> bool:
         return True
     problem = f"vLLM {install.version} in {install.package} is not patched, or not fully"
     patch_only = [setting for setting in settings.by_knob.values() if setting.knob.patch_only]
-    if settings.policy != "stock":
+    own = [s for s in patch_only if s.explicit and s.knob.policy and s.value != s.knob.off]
+    if own:
         raise UserError(
             f"the {settings.policy} policy needs the patch, but {problem}; run "
-            f"`vllm-prefill patch`, or do without {', '.join(map(str, patch_only))}"
+            f"`vllm-prefill patch`, or do without {', '.join(map(str, own))}"
         )
     if features := [s for s in patch_only if s.knob in (RECORD_TRACE, LIVE_PROFILE)]:
         raise UserError(
             f"{features[0]} needs the patch, but {problem}; run `vllm-prefill patch`, or unset it"
         )
+    if settings.policy != "stock":
+        settings.warnings.append(
+            f"the profile's {settings.policy} policy falls back to stock: {problem}; "
+            "run `vllm-prefill patch`"
+        )
+        # Under stock it would cap every chunk.
+        if (threshold := settings.get(LONG_THRESHOLD)) and not threshold.explicit:
+            patch_only.append(threshold)
     for setting in patch_only:
         settings.drop(setting, "an unpatched vLLM")
     return False

@@ -7,9 +7,9 @@ from pathlib import Path
 from patcher.gaudi import variables as gaudi
 from patcher.knobs import profiles
 from patcher.knobs.environ import read_variable
-from patcher.knobs.resolve import resolve
 from patcher.knobs.settings import Settings, read_explicit
 from patcher.knobs.table import KNOBS, negated
+from patcher.launch import default_profile
 from patcher.launch.arguments import Arguments, read_arguments
 from patcher.launch.capture import fit_capture_size
 from patcher.launch.extra_args import join_extra_args
@@ -70,15 +70,19 @@ def plan_launch(words: Sequence[str], environ: Mapping[str, str]) -> Launch:
 
 def _passes_through(environ: Mapping[str, str]) -> bool:
     variables = [EXTRA_ARGS, *gaudi.MEANINGS, *(knob.variable for knob in SETTABLE)]
-    no_profile = read_variable(environ, profiles.VARIABLE) in (None, profiles.STOCK)
+    default = read_variable(environ, default_profile.VARIABLE)
+    no_profile = (read_variable(environ, profiles.VARIABLE) or default) in (None, profiles.STOCK)
     return no_profile and not any(read_variable(environ, name) for name in variables)
 
 
 def _resolve(model: str | None, arguments: Arguments, environ: Mapping[str, str]) -> Settings:
     given = {knob.name: arguments.given(knob) for knob in SETTABLE}
     given[MODEL.name] = model or given[MODEL.name]
-    settings = resolve(given, environ)
     options = read_explicit(OPTIONS, given, environ)
+    live_path = options.value(LIVE_PROFILE)
+    where = f"{LIVE_PROFILE.variable} {live_path}"
+    live = profiles.read_profile(Path(str(live_path)), where) if live_path else {}
+    settings = default_profile.resolve_with_default(given, environ, live)
     settings.by_knob |= options.by_knob
     settings.notes += options.notes
     settings.notes += [
@@ -88,16 +92,9 @@ def _resolve(model: str | None, arguments: Arguments, environ: Mapping[str, str]
     ]
     fit_capture_size(settings, arguments)
     check_threshold(settings)
-    _check_live_profile(settings)
+    if changed := [f"{k.variable}={v}" for k, v in live.items() if v != settings.value(k)]:
+        settings.notes.append(f"{where} overrides these now: {', '.join(changed)}")
     return settings
-
-
-def _check_live_profile(settings: Settings) -> None:
-    if path := settings.value(LIVE_PROFILE):
-        where = f"{LIVE_PROFILE.variable} {path}"
-        live = profiles.read_profile(Path(str(path)), where)
-        if changed := [f"{k.variable}={v}" for k, v in live.items() if v != settings.value(k)]:
-            settings.notes.append(f"{where} overrides these now: {', '.join(changed)}")
 
 
 def _setting_words(settings: Settings, arguments: Arguments) -> list[str]:

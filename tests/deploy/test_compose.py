@@ -1,15 +1,22 @@
 import json
 import re
+from statistics import fmean
 
 import pytest
 
 from patcher import __version__
-from patcher.knobs.table import KNOBS, SEQUENCES
+from patcher.knobs.table import KNOBS, POLICY, SEQUENCES
 from patcher.launch.plan import plan_launch
+from patcher.sim.cost import REFERENCE
+from patcher.sim.job import job_for
+from patcher.sim.simulator import Simulator
+from patcher.workload import load_trace
 from tests.deploy.tools import compose_command
 from tests.launch.helpers import VARIABLES, run
 
 CPU = ("-f", "compose.yaml", "-f", "compose/cpu.yaml")
+GAUDI = ("-f", "compose.yaml", "-f", "compose/gaudi.yaml")
+ROUTER = ("-f", "compose.yaml", "-f", "compose/router.yaml")
 
 
 def render(project, *files, **variables):
@@ -31,8 +38,53 @@ def test_the_default_service(project):
     assert not environ.keys() & {knob.variable for knob in KNOBS}
     command = " ".join(plan_launch([], environ).command)
     assert command.startswith("vllm serve Qwen/Qwen2.5-1.5B-Instruct ")
-    assert "--max-num-partial-prefills 2" in command
+    assert "--prefill-policy adaptive" in command
     assert "--shutdown-timeout 60" in command
+
+
+@pytest.mark.parametrize("files", [(), CPU, GAUDI, ROUTER])
+def test_the_default_is_adaptive_alone(project, files):
+    settings = plan_launch([], container_environ(render(project, *files))).settings
+    assert {k.name: settings.value(k) for k in KNOBS if settings.get(k)} == {
+        "prefill_policy": "adaptive"
+    }
+    assert not settings.get(POLICY).explicit
+
+
+@pytest.mark.parametrize("in_shell", [False, True])
+@pytest.mark.parametrize(
+    ("variables", "profile", "sequences"),
+    [
+        ({"PROFILE": "trace-round1"}, "trace-round1", 48),
+        ({"MAX_LONG_PARTIAL_PREFILLS": "1"}, "trace-round1", 48),
+        ({"EXTRA_ARGS": "--max-num-partial-prefills=3"}, "trace-round1", 48),
+        ({"PROFILE": "adaptive", "MAX_NUM_PARTIAL_PREFILLS": "3"}, "adaptive", None),
+    ],
+)
+def test_the_default_is_told_from_a_named_profile(project, in_shell, variables, profile, sequences):
+    if not in_shell:
+        (project / ".env").write_text("".join(f"{k}={v}\n" for k, v in variables.items()))
+    service = render(project, **variables if in_shell else {})
+    settings = plan_launch([], container_environ(service)).settings
+    assert (settings.profile, settings.policy) == (profile, "slots")
+    assert settings.value(SEQUENCES) == sequences
+
+
+def test_the_default_does_not_make_plain_chat_queue_for_sequences(project):
+    trace = load_trace("poisson:rate=20,prompt=200-1000,output=400,requests=150")
+
+    def mean_ttft_ms(settings):
+        run = simulator.submit(job_for(trace, REFERENCE, settings)).result()
+        return fmean(result.ttft_ms for result in run.results)
+
+    def served(**variables):
+        return plan_launch([], container_environ(render(project, **variables))).settings
+
+    with Simulator("0.24.0") as simulator:
+        stock, default, limited = (
+            mean_ttft_ms(served(PROFILE=name)) for name in ("stock", "", "trace-round1")
+        )
+    assert default < 2 * stock < limited / 5
 
 
 def test_the_cpu_override(project):
@@ -78,7 +130,7 @@ def test_an_untidy_env_file_is_read_as_meant(project):
     service = render(project)
     assert (service["ports"][0]["published"], service["ports"][0]["target"]) == ("9000", 9000)
     settings = plan_launch([], container_environ(service)).settings
-    assert (settings.profile, settings.value(SEQUENCES)) == ("trace-round1", 1024)
+    assert (settings.profile, settings.value(SEQUENCES)) == ("adaptive", 1024)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,8 @@ import re
 from patcher import __version__
 from patcher.gaudi.variables import BUCKET_FILE, MEANINGS
 from patcher.launch.plan import plan_launch
-from tests.deploy.test_compose import container_environ, render
+from tests.deploy.test_compose import GAUDI, container_environ, render
 from tests.launch.helpers import VARIABLES
-
-GAUDI = ("-f", "compose.yaml", "-f", "compose/gaudi.yaml")
 
 
 def test_the_override_asks_for_gaudi_and_no_gpu(project):
@@ -30,7 +28,8 @@ def test_three_lengths_are_enough(project):
         "VLLM_DECODE_SEQ_MIN=512\nVLLM_DECODE_SEQ_MAX=1536\nVLLM_DECODE_SEQ_STEP=128\n"
     )
     launch = plan_launch([], container_environ(render(project, *GAUDI)))
-    assert "(48, 1, range(192, 577, 48))" in launch.buckets
+    assert "(256, 1, range(1024, 3073, 256))" in launch.buckets
+    assert "--max-num-batched-tokens 8192 --max-num-seqs 256" in " ".join(launch.command)
     assert not launch.environ.keys() & MEANINGS.keys()
 
 

@@ -24,6 +24,14 @@ def test_passes(smoke):
     assert [line[:3] for line in result.stdout.splitlines()] == ["ok "] * 3
 
 
+def test_a_profile_that_fell_back_passes_and_says_why(smoke):
+    warning = "vllm-prefill: the profile's slots policy falls back to stock: no chunks.\n"
+    stock = "vllm-prefill: policy=stock\n"
+    result = smoke(LAUNCH + warning + stock, openai_server())
+    assert (result.returncode, "no chunks" in result.stdout) == (0, True)
+    assert smoke(warning + LAUNCH + stock, openai_server()).returncode == 1
+
+
 def test_a_profiles_threshold_may_be_clamped_to_the_model(smoke):
     log = LAUNCH + REPORT.replace("24576", "8192")
     assert smoke(log, openai_server(model_length=8192)).returncode == 0

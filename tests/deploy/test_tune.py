@@ -18,6 +18,7 @@ TUNED = [
     {"max_num_seqs": 96, "max_num_partial_prefills": 3, "max_long_partial_prefills": 3},
     {"max_num_seqs": 8, "prefill_policy": "adaptive", "target_itl_ms": 47.5},
     {"prefill_policy": "adaptive", "target_itl_ms": 50, "target_ttft_ms": 900, "shed_late": 1},
+    {"prefill_policy": "adaptive"},
     {"kv_offload_gib": 1.5},
 ]
 
@@ -30,9 +31,11 @@ def services(project, *options):
 
 def served_knobs(project):
     environ = container_environ(render(project))
-    environ["PROFILE"] = environ["PROFILE"].replace("/configs", str(project / "configs"))
+    for name in environ.keys() & {"PROFILE", "LIVE_PROFILE"}:
+        environ[name] = environ[name].replace("/configs", str(project / "configs"))
     values = plan_launch([], environ).settings.values()
-    return {k: v for k, v in values.items() if k not in ("model", "port", "shutdown_timeout")}
+    others = ("model", "port", "shutdown_timeout", "live_profile")
+    return {k: v for k, v in values.items() if k not in others}
 
 
 @pytest.mark.parametrize("files", [(), CPU])
@@ -70,7 +73,13 @@ def test_compose_serves_exactly_the_saved_setting(project, knobs):
 
 @pytest.mark.parametrize(
     "text",
-    ["", OLD, "PROFILE=/configs/mixed.yaml\nMAX_NUM_SEQS: 2\n", "EXTRA_ARGS=--max-num-seqs 7\n"],
+    [
+        "",
+        OLD,
+        "PROFILE=/configs/mixed.yaml\nMAX_NUM_SEQS: 2\n",
+        "EXTRA_ARGS=--max-num-seqs 7\n",
+        "LIVE_PROFILE=/configs/mixed.yaml\n",
+    ],
 )
 def test_the_current_setting_is_what_compose_would_serve(project, text):
     (project / ".env").write_text(text)

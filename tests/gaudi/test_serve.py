@@ -102,6 +102,20 @@ def test_a_generated_file_must_cover_the_server(with_file):
             plan(arguments, **with_file)
 
 
+def test_limits_that_a_profile_leaves_open_follow_the_file(with_file):
+    unset = {"MAX_NUM_SEQS": "", "MAX_NUM_BATCHED_TOKENS": "", "PROFILE": "adaptive"}
+    command = " ".join(plan(**with_file | unset).command)
+    assert "--max-num-batched-tokens 2048 --max-num-seqs 32" in command
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"DECODE_BATCH_SIZES": "1,8"}, {"MAX_NUM_BATCHED_TOKENS": "64"}]
+)
+def test_limits_that_a_profile_leaves_open_are_those_that_buckets_assumes(more):
+    variables = LENGTHS | {"MAX_MODEL_LEN": "8K", "PROFILE": "adaptive"} | more
+    assert plan(**variables).buckets == run_tool("buckets", **variables).stdout.splitlines()
+
+
 def test_any_other_file_only_has_to_be_readable(with_file):
     path = Path(with_file[BUCKET_FILE])
     path.write_text("(1, 1, 4)\n")

@@ -49,6 +49,12 @@ def test_a_profiles_sequences_yield():
     assert "down to 32" in settings.notes[0]
 
 
+def test_a_size_below_vllms_own_sequences_is_warned_of():
+    [warning] = plan(PROFILE="adaptive", MAX_CUDAGRAPH_CAPTURE_SIZE="96").settings.warnings
+    assert "covers 96 sequences" in warning
+    assert plan(PROFILE="adaptive", MAX_CUDAGRAPH_CAPTURE_SIZE="256").settings.warnings == []
+
+
 def test_rounding_can_uncover_the_sequences():
     with pytest.raises(UserError, match="set MAX_CUDAGRAPH_CAPTURE_SIZE to 56 or more"):
         plan(MAX_CUDAGRAPH_CAPTURE_SIZE="50", MAX_NUM_SEQS="50")

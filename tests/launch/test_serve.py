@@ -70,7 +70,7 @@ def test_no_vllm_on_the_path(tmp_path):
 def test_a_policy_needs_the_patch(path, tmp_path):
     tree = shutil.copytree(stock_tree("0.24.0"), tmp_path / "site")
     variables = {"PATH": path, "PYTHONPATH": tree, "PROFILE": "trace-round1"}
-    refused = run_tool("serve", **variables)
+    refused = run_tool("serve", MAX_NUM_PARTIAL_PREFILLS=2, **variables)
     assert refused.returncode == 2
     assert "not patched" in refused.stderr
     assert "run `vllm-prefill patch`" in refused.stderr
@@ -79,6 +79,28 @@ def test_a_policy_needs_the_patch(path, tmp_path):
     assert (
         "--prefill-profile-knobs" in json.loads(run_tool("serve", **variables).stdout)["arguments"]
     )
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments"),
+    [
+        ({"PREFILL_DEFAULT_PROFILE": "adaptive"}, "serve"),
+        ({"PROFILE": "agents", "SHED_LATE": 0}, "serve"),
+        ({"PROFILE": "trace-round1"}, "serve --max-num-batched-tokens 4096 --max-num-seqs 48"),
+    ],
+)
+def test_a_profiles_policy_falls_back_on_an_unpatched_vllm(path, variables, arguments):
+    result = run_tool("serve", PATH=path, PYTHONPATH=stock_tree("0.24.0"), **variables)
+    assert " ".join(json.loads(result.stdout)["arguments"]) == arguments
+    assert re.search("WARNING: .* falls back to stock: .* not patched", result.stderr)
+
+
+@pytest.mark.parametrize("own", [{"PREFILL_POLICY": "adaptive"}, {"TARGET_ITL_MS": 50}])
+def test_the_users_own_adaptive_is_refused_on_an_unpatched_vllm(path, own):
+    variables = {"PYTHONPATH": stock_tree("0.24.0"), "PREFILL_DEFAULT_PROFILE": "adaptive"}
+    result = run_tool("serve", PATH=path, **variables | own)
+    assert result.returncode == 2
+    assert "the adaptive policy needs the patch" in result.stderr
 
 
 def test_recording_is_refused_on_an_unpatched_vllm(path):
