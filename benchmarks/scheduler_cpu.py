@@ -86,7 +86,8 @@ class Load:
         from patcher.engine.core import Engine, build_config
 
         shape = ModelShape(kv_tokens=1_000_000)
-        self.engine = Engine(shape, build_config(shape, **{"async_scheduling": True} | arguments))
+        usual: dict[str, Any] = {"async_scheduling": True, BUDGET: REFERENCE.default_budget}
+        self.engine = Engine(shape, build_config(shape, **usual | arguments))
         self._clock = Clock(REFERENCE.cost)
         self._clock.attach(self.engine.scheduler)
         self._queue, self._prefixes = queue, PrefixTree()
@@ -127,6 +128,10 @@ def _mean(timings: Iterable[Timing]) -> Timing:
     return Timing(*map(fmean, zip(*timings, strict=True)))
 
 
+def _is_adaptive(knobs: dict[str, Any]) -> bool:
+    return knobs.get("prefill_policy") == "adaptive"
+
+
 def _stock(version: str, budget: int) -> dict[str, Any]:
     return {BUDGET: budget, "max_num_seqs": 256} | stock_arguments(version, True)
 
@@ -135,11 +140,11 @@ def steady(version: str, queue: Queue, waiting: int, knobs: dict[str, Any]) -> l
     gc.collect()
     patched = Load(queue, knobs)
     patched.run(WARM_UP_STEPS, waiting)
-    stock = Load(queue, _stock(version, knobs[BUDGET]))
+    stock = Load(queue, _stock(version, knobs.get(BUDGET, REFERENCE.default_budget)))
 
     def take_turns(steps: int) -> tuple[Timing, Timing]:
         mine = _mean(patched.run(steps, waiting))
-        if "target_itl_ms" in knobs:  # stock's budget follows the steps that the target gives
+        if _is_adaptive(knobs):  # stock's budget follows the steps that the policy chooses
             stock.engine.scheduler.max_num_scheduled_tokens = round(mine.tokens)
         return mine, _mean(stock.run(steps, waiting))
 
@@ -168,7 +173,7 @@ def steady_table(version: str, policies: dict[str, dict[str, Any]]) -> str:
         for name, knobs in policies.items()
         for kind, queue in QUEUES.items()
         for waiting in (100, 5000)
-        if queue.turns == 1 or "target_itl_ms" in knobs
+        if queue.turns == 1 or _is_adaptive(knobs)
     ]
     header = ["Policy", "Queue", "Waiting", "Tokens a step", "Stock, us", "Policy, us"]
     header += ["Ratio", "With adds and updates", "Ratio of tokens", "Of requests"]

@@ -22,7 +22,15 @@ from patcher.cli.progress import progress_bar
 from patcher.engine.wheels import cache_folder
 from patcher.knobs.resolve import resolve
 from patcher.knobs.settings import Settings
-from patcher.knobs.table import BUDGET, LONG_SLOTS, LONG_THRESHOLD, SEQUENCES, SLOTS, TARGET_ITL
+from patcher.knobs.table import (
+    BUDGET,
+    LONG_SLOTS,
+    LONG_THRESHOLD,
+    POLICY,
+    SEQUENCES,
+    SLOTS,
+    TARGET_ITL,
+)
 from patcher.report.simulation_text import format_knobs
 from patcher.results.summarise import summarise
 from patcher.results.targets import WORKLOAD_TARGETS
@@ -39,7 +47,7 @@ SEQUENCE_COUNTS = (3, 4, 6, 8, 12, 16, 48, 256)
 STOCK_THRESHOLDS = (0, 512, 2048)
 SLOT_SHAPES = ((2, 2, 0), (4, 4, 0), (2, 1, 2048), (2, 1, 8192), (4, 1, 4096), (4, 2, 2048))
 ADAPTIVE_BUDGETS = (1024, 4096, 16384)
-TARGETS_MS = (15, 20, 25, 30, 35, 45, 70, 100, 150)
+TARGETS_MS = (None, 15, 20, 25, 30, 35, 45, 70, 100, 150)
 
 
 def grid() -> Iterator[Settings]:
@@ -50,7 +58,9 @@ def grid() -> Iterator[Settings]:
         if threshold < budget:
             yield settings((BUDGET, budget), (SEQUENCES, count), (LONG_THRESHOLD, threshold))
     for budget, count, target in product(ADAPTIVE_BUDGETS, SEQUENCE_COUNTS, TARGETS_MS):
-        yield settings((BUDGET, budget), (SEQUENCES, count), (TARGET_ITL, target))
+        yield settings(
+            (BUDGET, budget), (SEQUENCES, count), (POLICY, "adaptive"), (TARGET_ITL, target)
+        )
     for budget, count, shape in product(BUDGETS, SEQUENCE_COUNTS, SLOT_SHAPES):
         slots = zip((SLOTS, LONG_SLOTS, LONG_THRESHOLD), shape, strict=True)
         yield settings((BUDGET, budget), (SEQUENCES, count), *slots)

@@ -76,6 +76,7 @@ DEVICES = {
             "stock MAX_NUM_BATCHED_TOKENS=2048",
             SMALL_CHUNKS,
             "mixed MAX_NUM_BATCHED_TOKENS=512 LONG_PREFILL_TOKEN_THRESHOLD=512",
+            "adaptive MAX_NUM_BATCHED_TOKENS=2048",
             "adaptive MAX_NUM_BATCHED_TOKENS=2048 TARGET_ITL_MS=500",
         ],
         traffic="poisson:rate=0.6,prompt=30-120,output=10-20,requests=30"

@@ -96,7 +96,7 @@ def families(
         waits = [0, *(wait for wait in _COLD_WAITS_S if wait < longest), longest]
         fixed = {knob: value for knob, value in adaptive.fixed.items() if knob != MAX_COLD_WAIT}
         adaptive = replace(adaptive, fixed=fixed).searching(MAX_COLD_WAIT, waits, 0)
-        holding = [start | {MAX_COLD_WAIT: longest} for start in adaptive.starts[:3]]
+        holding = [start | {MAX_COLD_WAIT: longest} for start in adaptive.starts[:4]]
         adaptive = replace(adaptive, starts=[*adaptive.starts, *holding])
     space = [stock, adaptive, slots]
     if host_memory_gib is not None:
@@ -148,11 +148,14 @@ def _batching_families(trace: Trace, machine: Machine, targets: Targets) -> list
     adaptive = Family(
         "adaptive",
         {
-            TARGET_ITL: sorted({float(f"{tpot_ms * m:.3g}") for m in _TPOT_MULTIPLES}),
+            TARGET_ITL: [0, *sorted({float(f"{tpot_ms * m:.3g}") for m in _TPOT_MULTIPLES})],
             SEQUENCES: counts,
             BUDGET: budgets,
         },
-        starts(*({BUDGET: inf, TARGET_ITL: tpot_ms * m} for m in (0.45, 0.85, 2.4))),
+        starts(
+            {BUDGET: usual, TARGET_ITL: 0},
+            *({BUDGET: inf, TARGET_ITL: tpot_ms * m} for m in (0.85, 0.45, 2.4)),
+        ),
     )
     return [stock, adaptive, slots]
 

@@ -42,6 +42,16 @@ def test_a_fleet_that_leaves_work_until_long_after_the_trace_does_not_hold(tail_
     assert {each.replicas for each in planner().plan(Scripted(tail_s)).options} == {replicas}
 
 
+def test_adaptive_is_tried_with_no_target():
+    class BestWithoutATarget(Scripted):
+        def submit(self, job):
+            self.tail_s = 0 if job.patched and "target_itl_ms" not in job.arguments else 300
+            return super().submit(job)
+
+    best = planner().plan(BestWithoutATarget(0)).options[0]
+    assert (best.policy, best.replicas, best.knobs.get("target_itl_ms")) == ("adaptive", 2, None)
+
+
 def test_prices_decide_the_order_and_stock_wins_a_tie():
     def order(**options):
         found = planner(**options).plan(Scripted(0)).options

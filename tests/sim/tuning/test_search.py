@@ -83,6 +83,15 @@ def test_an_optimum_away_from_every_seed_is_found(policy, best):
     assert tuning.simulations <= 125
 
 
+def test_adaptive_is_tried_with_no_target():
+    def worst_ms(knobs, *_):
+        is_adaptive = knobs.get("prefill_policy") == "adaptive"
+        return 10 if is_adaptive and "target_itl_ms" not in knobs else 900
+
+    winner = tuned(worst_ms).winner
+    assert (winner.policy, winner.knobs.get("target_itl_ms")) == ("adaptive", None)
+
+
 def test_a_winner_on_a_cliff_gives_way_to_one_that_survives():
     def worst_ms(knobs, slowdown, rate):
         if "max_num_partial_prefills" in knobs:
@@ -126,7 +135,7 @@ def test_a_rate_beyond_the_range_is_said_to_be(ms, words):
 
 def test_what_vllm_refuses_is_left_out_and_the_current_setting_may_be():
     def worst_ms(knobs, *conditions):
-        if "target_itl_ms" in knobs:
+        if knobs.get("prefill_policy") == "adaptive":
             raise SettingRefused("not here")
         return bowl(max_num_partial_prefills=3)(knobs, *conditions)
 
@@ -156,7 +165,7 @@ def test_what_the_operator_chose_is_kept_or_said_to_be_lost():
     own = {"kv_offload_gib": 8, "target_ttft_ms": 700, "shed_late": 1}
     current = resolve(own | {"target_itl_ms": 500}, {})
     assert tuned(bowl(target_itl_ms=35), current=current).winner.knobs.items() >= own.items()
-    tuning = tuned(lambda knobs, *_: 900 if "target_itl_ms" in knobs else 10, current=current)
+    tuning = tuned(lambda knobs, *_: 900 if "shed_late" in knobs else 10, current=current)
     assert (tuning.winner.policy, tuning.winner.knobs["kv_offload_gib"]) == ("stock", 8)
     assert "without the current TARGET_TTFT_MS, SHED_LATE" in verdict(tuning)
 
