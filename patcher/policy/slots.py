@@ -3,19 +3,26 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
+from .config import Config
 from .step.admission import ANY_LENGTH, Admission
 from .step.batch import PrefillBatch
+from .step.planner import Planner
+from .step.queue import Position
+from .step.reasons import Reason
+from .step.stats import StepRecord
 from .vllm_view.chunk import Chunk
 from .vllm_view.release import Request
-from .config import Config
-from .adaptive.order import first_come
-from .step.planner import Planner
-from .step.queue import Position, WaitingQueue
-from .step.reasons import Reason
-from .vllm_view.state import attempt_of
-from .step.stats import StepRecord
+from .vllm_view.state import Key, attempt_of
 
 _SHORT, _LONG = 0, 1
+
+
+def first_come(request: Request, by_priority: bool) -> Key:
+    """vLLM's own order."""
+    place = attempt_of(request).place
+    if by_priority:
+        return (request.priority, request.arrival_time, request.request_id, place)
+    return (place,)
 
 
 class Slots(Planner):
@@ -34,7 +41,7 @@ class Slots(Planner):
     def may_stay_partial(self, request: Request, others: Sequence[Request]) -> bool:
         return self._obstacle(self._is_long(request), others) is None
 
-    def plan(self, batch: PrefillBatch, admission: Admission, now: float) -> None:
+    def plan(self, batch: PrefillBatch, admission: Admission) -> None:
         sharing = [chunk for chunk in batch.chunks if not batch.is_backing_off(chunk)]
         self._fill_slots(batch, admission, sharing)
         if missed := [chunk for chunk in sharing if chunk.attempt.turn.missed]:
@@ -47,14 +54,14 @@ class Slots(Planner):
             if not batch.closed and (reason := self._obstacle(lane == _LONG, partial)):
                 batch.lane_reasons[lane] = reason
 
-    def on_scheduled(self, output: object, step: StepRecord | None, now: float) -> None:
+    def on_scheduled(self, output: object, step: StepRecord | None) -> None:
         if step:
             for request, _, _ in step.chunks:
                 attempt_of(request).turn.missed = False
             for chunk in step.empty_chunks:
                 chunk.attempt.turn.missed = not chunk.is_divisible
 
-    def gauges(self, partial: Sequence[Request], queue: WaitingQueue) -> dict[str, float]:
+    def gauges(self, partial: Sequence[Request]) -> dict[str, float]:
         return {"long_slots_in_use": sum(map(self._is_long, partial))}
 
     def _is_long(self, request: Request) -> bool:

@@ -1,145 +1,89 @@
-"""The `adaptive` policy: least work first, in steps sized to a target time."""
+"""The `adaptive` policy: short prompts first, in steps that waste the least of everyone's time.
+
+Each step serves the decodes, and then prompts in the order of `order`, for as long as `size` says.
+Both count in seconds, which `step_time` learns from the server's own steps. It cannot help where
+prompts are alike, and long prompts wait longer than under stock.
+"""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
-from logging import Logger
 from typing import Any
 
-from ..step.admission import ANY_LENGTH, Admission
-from ..step.batch import PrefillBatch
-from ..bound import Bound
-from ..vllm_view.chunk import Chunk
-from ..features.shares import Classes, has_room_for_flex, tightest_target_s
-from ..vllm_view.release import Release, Request, Scheduler
 from ..config import Config
-from ..vllm_view.decodes import measure_decodes
-from ..first_come import FirstComeQueue
-from ..features.holding import FLEX, HELD, MAIN, Lineup
-from .order import has_flex_rank, is_overdue
-from ..features.shedding import Overload
-from ..pacing import Pacing
+from ..log import logger
+from ..step.admission import ANY_LENGTH, MOST_LOOKED_AT, Admission
+from ..step.batch import PrefillBatch
 from ..step.planner import Planner
-from ..step.queue import Position, WaitingQueue
+from ..step.queue import Position
 from ..step.reasons import Growth, Reason
-from .size import encoder_tokens, least_size, size_chunk
-from ..standstill import Standstill
-from ..vllm_view.state import Asked, Key, state_of
 from ..step.stats import StepRecord
-from .step_time import StepTimeModel, Work
-from ..features.targets import is_flex, rank
+from ..vllm_view.chunk import Chunk
+from ..vllm_view.decodes import measure_decodes
+from ..vllm_view.release import Release, Request, Scheduler
+from ..vllm_view.state import Key, state_of, stretch_left
+from . import order
+from .size import Limit, Waiters, encoder_tokens, least_size, size_chunk, step_limit
+from .step_time import SAME, StepTimeModel, Work
 from .timer import StepTimer
 
+# The queue's lanes. The first two are for features.
+HELD, FLEX, MAIN = range(3)
 # Steps without prefills are most steps, and say little that is new.
 _TIME_DECODES_EVERY = 8
+# The first steps on a machine may grow only because their cost is not yet known.
+_STEPS_BEFORE_WARNING = 20
+_ADVICE = {
+    Growth.UNREACHABLE: "the cheapest step that holds a prefill takes longer",
+    Growth.THROUGHPUT: "shorter steps would cost too much throughput",
+    Growth.WAIT: "prompts would wait too long",
+    Growth.KV_ROOM: "the decodes would fill the KV cache before a prompt ends",
+}
 
 
 class Adaptive(Planner):
     num_lanes = 3
     lets_smaller_pass = True
 
-    def __init__(
-        self, scheduler: Scheduler, release: Release, config: Config, logger: Logger
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, release: Release, config: Config) -> None:
         self.config = config
         self._scheduler = scheduler
+        self._release = release
         # In a pipeline, a request's tokens are as many steps apart as there are stages.
-        self._stages: int = scheduler.vllm_config.parallel_config.pipeline_parallel_size
-        self._model = StepTimeModel(self._target_s)
+        self._stages = release.pipeline_stages
+        self._model = StepTimeModel(config.max_num_batched_tokens)
         self._timer = StepTimer(self._model, self._stages)
-        self._bound = Bound(FirstComeQueue(release.hash_size))
-        self._lineup = Lineup(scheduler, release, self._model, self._bound)
-        self._pacing = Pacing(self._model, self._bound, logger)
-        self._overload = Overload(scheduler, release, self._model, self._lineup, self._pacing)
-        self._classes = Classes(scheduler, release, self._model, self._stages)
-        self._standstill = Standstill(scheduler, release)
-        # Until a request differs from the usual, no step has to look at each one.
-        self._has_classes = False
+        # Keys compare only if one price made them all, so this follows the model's in jumps.
+        self._price = self._price_seen = self._model.price
+        self._grown: Counter[str] = Counter()
         self._decodes_alone: Work | None = None
         self._last_step: StepRecord | None = None
-        self._last_output = 0.0
-
-    @property
-    def _target_s(self) -> float:
-        return self.config.target_itl_ms / 1000 / self._stages
+        # Of the last step that left prompts waiting: its time, and the work that it did.
+        self._full_step_s = self._full_step_work_s = 0.0
 
     def on_queued(self, request: Request, is_new: bool, now: float) -> None:
-        is_unusual = state_of(request).asked != Asked() or rank(request, self.config)[1] != 0
-        self._has_classes |= is_unusual
-        # A turn can arrive before any step has reported the end of the one before it.
-        self._lineup.note_finished(self._scheduler.finished_req_ids, self._last_output)
-        self._lineup.add(request, is_new, self.config, now)
+        if is_new:
+            self._start_waiting(request, now)
+        elif request.num_tokens > request.num_prompt_tokens:
+            wait = state_of(request).wait  # stock too resumes an answer first
+            wait.deadline = min(wait.deadline, wait.since)
 
     def position(self, request: Request) -> Position:
-        return self._lineup.position(request, self.config)
+        work_s = self._work_left(request)
+        return Position(self._key(request, work_s), MAIN, work_s)
 
-    def before_step(
-        self, queue: WaitingQueue, now: float
-    ) -> tuple[Collection[Request], list[Request]]:
-        if queue.lanes[HELD]:
-            self._lineup.release_held(queue, self.config, now)
-        if not self._has_classes:
-            return (), []
-        state = (queue, self._last_step, self.config)
-        return self._classes.to_pause(*state), self._classes.to_preempt(*state)
+    def before_step(self) -> tuple[Collection[Request], list[Request]]:
+        if self._model.price is not self._price_seen:
+            self._follow_the_price()
+        return (), []
 
-    def on_decodes_alone(self, paused: Collection[Request]) -> None:
-        if self._scheduler.current_step % _TIME_DECODES_EVERY == 0:
-            self._decodes_alone = Work(measure_decodes(self._scheduler, paused))
-
-    def steps_to_finish(self, chunk: Chunk, budget: int) -> float:
-        if is_overdue(chunk.request):
-            return super().steps_to_finish(chunk, budget)
-        return self._pacing.steps_for(self._model.work(chunk.start, chunk.left), self._target_s)
-
-    def blocks_to_leave(self, request: Request, batch: PrefillBatch) -> float:
-        return self._classes.blocks_to_leave(request, batch)
-
-    def plan(self, batch: PrefillBatch, admission: Admission, now: float) -> None:
-        queue, last = admission.queue, self._last_step
-        was_blocked = bool(last and not _was_cut(last) and any(map(is_overdue, last.blocked)))
-        self._lineup.age(queue, batch.running, was_blocked, self.config, now)
-        if self.config.target_ttft_ms or self._has_classes:
-            self._lineup.mark_late(queue, batch.chunks, self.config, now)
+    def plan(self, batch: PrefillBatch, admission: Admission) -> None:
         batch.lane_reasons |= {HELD: Reason.COLD_WAIT, FLEX: Reason.FLEX}
-        if not self._standstill.lasts(batch, queue):
-            self._fill(batch, admission)
-            self._standstill.note(batch, queue)
-
-    def on_scheduled(self, output: Any, step: StepRecord | None, now: float) -> None:
-        if finished := output.finished_req_ids:
-            self._lineup.note_finished(finished, self._last_output)
-            self._overload.note_finished(finished, now)
-        work, self._decodes_alone, self._last_step = self._decodes_alone, None, step
-        if step:
-            chunks = [chunk[1:] for chunk in step.chunks]
-            work = Work.of(step.decodes, chunks, self._encoder_tokens(output))
-            self._account(step, work)
-        if tokens := output.total_num_scheduled_tokens:
-            self._bound.stock.closed_loop.note_decodes(step.decodes.tokens if step else tokens)
-            target_s = step.target_s if step and step.target_s else self._target_s
-            self._timer.start(output, work, target_s, now)
-
-    def on_output(self, output: object, now: float) -> None:
-        self._last_output = now
-        self._timer.finish(output, now)
-
-    def refusal(self, request: Request, queue: WaitingQueue, now: float) -> float | None:
-        return self._overload.refusal(request, queue, self.config, self._target_s, now)
-
-    def counters(self) -> dict[str, float]:
-        grown = self._pacing.grown_steps
-        return self._timer.totals | {f"grown_steps/{why}": grown[why] for why in grown}
-
-    def gauges(self, partial: Sequence[Request], queue: WaitingQueue) -> dict[str, float]:
-        work = self._backlog(queue.work, partial) if partial or queue else 0.0
-        pace = self._pacing.last_pace or self._model.seconds_per_work
-        return {"backlog_seconds": work * pace, "held_requests": len(queue.lanes[HELD])}
-
-    def _fill(self, batch: PrefillBatch, admission: Admission) -> None:
-        queue, work = admission.queue, Work.of(batch.decodes, batch.taken)
-        pending = {c: self._key(c) for c in batch.chunks if not batch.is_backing_off(c)}
+        batch.urgency = self._urgency(batch) if batch.decodes.requests else 0.0
+        work, limits = Work.of(batch.decodes, batch.taken), dict[object, Limit]()
+        pending = {c: self._key_of(c) for c in batch.chunks if not batch.is_backing_off(c)}
         while batch.budget and (chunk := self._next(batch, admission, pending)):
-            size = self._size(chunk, batch, queue, work)
+            size = self._size(chunk, batch, work, limits)
             if not size and not work.prefill_tokens and chunk.next_size() > batch.budget:
                 # Only the decodes draining can make room, so admit no more of them.
                 batch.closed = Reason.ALIGNMENT
@@ -147,17 +91,103 @@ class Adaptive(Planner):
             batch.resize(chunk, size)
             if size:
                 work = work.with_chunk(chunk.start, size, encoder_tokens(chunk, size))
-            if size < chunk.usable and not (is_flex(chunk.request) and queue.lanes[MAIN]):
-                most = chunk.round_down(size + batch.budget)
-                if most > size and (size or most >= least_size(chunk)):
-                    batch.shortage = Reason.FLEX if is_flex(chunk.request) else Reason.TARGET
+            if size < chunk.usable and self._ends_the_step(chunk, batch):
                 break
         if not work.prefill_tokens:
-            for chunk in sorted(filter(batch.is_backing_off, batch.chunks), key=self._key)[:1]:
-                batch.resize(chunk, self._size(chunk, batch, queue, work))
+            for chunk in sorted(filter(batch.is_backing_off, batch.chunks), key=self._key_of)[:1]:
+                batch.resize(chunk, self._size(chunk, batch, work, limits))
 
-    def _key(self, chunk: Chunk) -> Key:
-        return self._lineup.key_of_running(chunk, self.config)
+    def steps_to_finish(self, chunk: Chunk, budget: int) -> float:
+        steps = super().steps_to_finish(chunk, budget)
+        if not self._full_step_work_s or state_of(chunk.request).wait.deadline < self.now:
+            return steps  # steps can grow that far
+        return max(steps, self._price.of(chunk.start, chunk.left) / self._full_step_work_s)
+
+    def on_decodes_alone(self, paused: Collection[Request]) -> None:
+        if self._scheduler.current_step % _TIME_DECODES_EVERY == 0:
+            self._decodes_alone = Work(measure_decodes(self._scheduler, paused))
+
+    def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
+        work, self._decodes_alone, self._last_step = self._decodes_alone, None, step
+        if step:
+            chunks = [chunk[1:] for chunk in step.chunks]
+            work = Work.of(step.decodes, chunks, self._release.encoder_tokens(output))
+            if step.shortage is not Reason.BUDGET and chunks and step.decodes.requests:
+                self._full_step_s = self._model.predict(work)
+                self._full_step_work_s = sum([self._price.of(*chunk) for chunk in chunks])
+            if step.growth and (seconds := self._model.predict(work)) > step.target_s:
+                self._note_growth(step.growth, seconds, step.target_s)
+        if output.total_num_scheduled_tokens:
+            self._timer.start(output, work, step.target_s if step else self._target_s, self.now)
+
+    def on_output(self, output: object) -> None:
+        self._timer.finish(output, self.now)
+
+    def counters(self) -> dict[str, float]:
+        return self._timer.totals | self._grown
+
+    def gauges(self, partial: Sequence[Request]) -> dict[str, float]:
+        work_s = self.queue.work_up_to(math.inf) + sum([self.position(r).work for r in partial])
+        pace = self._full_step_s / self._full_step_work_s if self._full_step_work_s else 1.0
+        return {"backlog_seconds": work_s * pace}
+
+    @property
+    def _target_s(self) -> float:
+        return self.config.target_itl_ms / 1000 / self._stages or math.inf
+
+    def _start_waiting(self, request: Request, now: float) -> None:
+        wait = state_of(request).wait
+        wait.since, wait.came_with = now, stretch_left(request)
+        work_s = self._work_left(request)
+        wait.behind = self.queue.work_up_to(work_s) / work_s
+        self._set_times(request)
+
+    def _set_times(self, request: Request) -> None:
+        order.set_times(state_of(request).wait, self._price)
+
+    def _follow_the_price(self) -> None:
+        old, new = self._price, self._model.price
+        self._price_seen = new
+        depth = self._scheduler.max_model_len // 2
+        if not all(SAME**-2 < new.of(at, 1) / old.of(at, 1) < SAME**2 for at in (0, depth)):
+            self._price = new
+            for request in self._scheduler.requests.values():
+                if request.num_tokens == request.num_prompt_tokens:
+                    self._set_times(request)
+            self.queue.reorder_all()
+
+    def _work_left(self, request: Request) -> float:
+        return self._price.of(*stretch_left(request))
+
+    def _rank(self, request: Request) -> tuple[int, int]:
+        """Lower goes first, whatever the work or the wait."""
+        return 0, request.priority if self.config.by_priority else 0
+
+    def _key(self, request: Request, work_s: float) -> Key:
+        state = state_of(request)
+        return self._rank(request), order.turn(state.wait, work_s), state.attempt.place
+
+    def _key_of(self, chunk: Chunk) -> Key:
+        """A prefix that others wait for is as urgent as they are."""
+        key, hit = (
+            self._key(chunk.request, self._price.of(chunk.start, chunk.left)),
+            chunk.attempt.hit,
+        )
+        return min(key, hit.awaited_by) if chunk.start < hit.awaited_until else key
+
+    def _urgency(self, batch: PrefillBatch) -> float:
+        """The largest share of the time to a deadline that the work up to that prompt takes."""
+        prompts = [(self.position(chunk.request), chunk.request) for chunk in batch.running]
+        if not (self._last_step and self._last_step.blocked):  # larger steps make no room
+            waiting = self.queue.lanes[MAIN][: min(MOST_LOOKED_AT, batch.free_sequences)]
+            prompts += [(self.queue.position_of(request), request) for _, request in waiting]
+        urgency = work_s = 0.0
+        for position, request in sorted(prompts):
+            if position.work:
+                work_s += position.work
+                left_s = state_of(request).wait.deadline - self.now
+                urgency = max(urgency, work_s / max(left_s, work_s))
+        return urgency
 
     def _next(
         self, batch: PrefillBatch, admission: Admission, pending: dict[Chunk, Key]
@@ -165,98 +195,63 @@ class Adaptive(Planner):
         """The best of the running prefills and the waiting requests."""
         while True:
             rival, waiters = min(pending.values(), default=None), admission.new_prefix_waiters
-            if admitted := _admit_next(batch, admission, rival):
+            if admitted := self._admit_next(batch, admission, rival):
                 return admitted
             if not pending:
                 return None
             if admission.new_prefix_waiters == waiters:
                 break
-            pending.update({chunk: self._key(chunk) for chunk in pending})
+            pending.update({chunk: self._key_of(chunk) for chunk in pending})
         best = min(pending, key=pending.__getitem__)
         del pending[best]
         return best
 
-    def _size(self, chunk: Chunk, batch: PrefillBatch, queue: WaitingQueue, work: Work) -> int:
-        # A step's limit depends on the chunk in hand, but not on those before it.
-        least = Work(batch.decodes).with_chunk(chunk.start, least_size(chunk))
-        target_s = self._target_beside(chunk, batch)
-        # Flex work that others wait for has their urgency, and so their steps.
-        if is_flex(chunk.request) and has_flex_rank(self._key(chunk)):
-            if any(c.num_new_tokens and not is_flex(c.request) for c in batch.chunks):
-                return 0
-            limit = self._pacing.flex_limit(least, target_s, self._target_s)
-        elif target_s == math.inf:
-            limit = self._pacing.idle_limit(
-                least, chunk.start, batch.budget_offered, self._target_s
-            )
-        else:
-            batch.target_s = target_s
-            prompts = batch.num_prompts(len(queue.lanes[MAIN]))
-            hurry = self._hurry(chunk, batch, queue)
-            limit = self._pacing.limit(least, chunk.start, target_s, prompts, hurry)
+    def _admit_next(
+        self, batch: PrefillBatch, admission: Admission, before: Key | None
+    ) -> Chunk | None:
+        return admission.admit_next((0, 0, ANY_LENGTH), before)
+
+    def _size(self, chunk: Chunk, batch: PrefillBatch, work: Work, limits: dict[Any, Limit]) -> int:
+        waiters = self._waiters(chunk, batch)
+        if (limit := limits.get(kind := (waiters.decodes > 0, waiters.target_s))) is None:
+            limit = limits[kind] = self._limit(chunk, batch, waiters)
         size = size_chunk(self._model, chunk, batch.budget, work, limit)
-        if size and limit.growth:
-            batch.growth = limit.growth
+        if size:
+            batch.target_s, batch.growth = waiters.target_s, limit.growth or batch.growth
         return size
 
-    def _target_beside(self, chunk: Chunk, batch: PrefillBatch) -> float:
-        """Infinite if the chunk keeps nobody waiting for a token."""
+    def _waiters(self, chunk: Chunk, batch: PrefillBatch) -> Waiters:
         # A prompt that ends in this step awaits its first token as a decode does its next.
-        starting = [c.request for c in batch.finished if c.request.max_tokens > 1]
-        if not self._has_classes:
-            return self._target_s if batch.decodes.requests or starting else math.inf
-        decoding = [r for r in self._scheduler.running if not r.is_prefill_chunk]
-        return tightest_target_s(decoding + starting, chunk.request, self.config) / self._stages
+        decodes = batch.decodes.requests + len(batch.starting)
+        prompts = batch.num_prompts(len(self.queue.lanes[MAIN]) + batch.num_admitted)
+        target_s = self._target_s
+        return Waiters(decodes, max(1, prompts), target_s, target_s < math.inf, batch.urgency)
 
-    def _hurry(self, chunk: Chunk, batch: PrefillBatch, queue: WaitingQueue) -> Growth | None:
-        if self._lineup.must_hurry(chunk, batch.unfinished, queue):
-            return Growth.WAIT
-        model, request = self._model, chunk.request
-        steps = self._pacing.steps_for(model.work(chunk.start, chunk.left), self._target_s)
-        if steps <= 1:
-            return None
-        # Until the prefills end, and then for as long as this one took, if its answer lasts.
-        answer = min(request.max_tokens, steps * request.num_tokens / chunk.left)
-        work = sum([model.work(c.start, c.left) for c in batch.unfinished])
-        if batch.room.runs_out_within(self._pacing.steps_for(work, self._target_s) + answer):
-            return Growth.KV_ROOM
-        return None
+    def _limit(self, chunk: Chunk, batch: PrefillBatch, waiters: Waiters) -> Limit:
+        budget = max(1, batch.budget_offered)
+        limit = step_limit(self._model, batch.decodes, chunk.start, chunk.block, budget, waiters)
+        steps = sum([self.steps_to_finish(c, budget) for c in batch.unfinished])
+        # Until the prefills end, and then for as long again, if this one's answer lasts.
+        if batch.room.runs_out_within(steps + min(steps, chunk.request.max_tokens)):
+            return Limit(math.inf, Growth.KV_ROOM)
+        return limit
 
-    def _backlog(self, queued_work: float, partial: Sequence[Request]) -> float:
-        running = [self._lineup.work_left(request) for request in partial if not is_flex(request)]
-        return max(0.0, queued_work) + sum(running)
+    def _ends_the_step(self, chunk: Chunk, batch: PrefillBatch) -> bool:
+        """Whether the chunk was cut for time, and not for the lack of a whole block."""
+        size = chunk.num_new_tokens
+        most = chunk.round_down(size + batch.budget)
+        if is_cut := most > size and bool(size or most >= least_size(chunk)):
+            batch.shortage = Reason.TARGET
+        return is_cut
 
-    def _account(self, step: StepRecord, work: Work) -> None:
-        model, bound = self._model, self._bound
-        bound.stock.note_own_backlog(self._backlog(step.queued_work, step.partial))
-        if not (step.blocked or step.growth or _was_cut(step)):
-            return
-        seconds = model.predict(work)
-        if _was_cut(step):
-            done = sum([model.work(start, tokens) for _, start, tokens in step.chunks])
-            self._pacing.note_cut(work, done, seconds, step.num_prompts, step.growth)
-        elif step.blocked:
-            bound.note_shared_wait(step.num_prompts * seconds)
-        if step.growth and seconds > step.target_s:
-            self._pacing.note_growth(step.growth, step.decodes, seconds, step.target_s)
-
-    def _encoder_tokens(self, output: Any) -> int:
-        requests = self._scheduler.requests
-        return sum(
-            requests[request_id].mm_features[index].mm_position.length
-            for request_id, indices in output.scheduled_encoder_inputs.items()
-            for index in indices
-        )
-
-
-def _admit_next(batch: PrefillBatch, admission: Admission, before: Key | None) -> Chunk | None:
-    """Whether flex work may start is known only once the others have been tried."""
-    if admitted := admission.admit_next((0, 0, ANY_LENGTH), before):
-        return admitted
-    if admission.queue.lanes[FLEX] and has_room_for_flex(batch):
-        return admission.admit_next((0, ANY_LENGTH, ANY_LENGTH), before)
-    return None
-
-
-def _was_cut(step: StepRecord) -> bool:
-    return step.shortage is Reason.TARGET and bool(step.chunks)
+    def _note_growth(self, growth: Growth, seconds: float, target_s: float) -> None:
+        self._grown[name := f"grown_steps/{growth}"] += 1
+        if self._grown[name] == _STEPS_BEFORE_WARNING:
+            logger.warning(
+                "vllm-prefill: steps take %.0f ms, over the target of %g ms, because %s. "
+                "vllm:prefill_policy_grown_steps_total counts them. Raise --target-itl-ms, "
+                "lower --max-num-seqs or add capacity.",
+                1000 * seconds,
+                1000 * target_s,
+                _ADVICE[growth],
+            )

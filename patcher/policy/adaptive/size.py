@@ -1,15 +1,89 @@
-"""The largest chunk that fits a step of a given length."""
+"""How long a step should take, and the largest chunk that fits such a step."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from ..step.reasons import Growth
 from ..vllm_view.chunk import Chunk
-from ..closed_loop import STOCK_BUDGET
-from ..pacing import STRETCH, Limit
-from .step_time import StepTimeModel, Work
+from ..vllm_view.decodes import Decodes
+from .step_time import SAME, StepTimeModel, Work
 
+# A smaller step is worth this much more waiting in all: it makes answers flow.
+_FOR_SMALL_STEPS = 1.1
+# With nobody decoding it only helps the next arrival. Steps aim as far under a target, for noise.
+MARGIN = 0.02
+# A target is the operator's word, and is worth more.
+_FOR_THE_TARGET = 1.3
+# A pause of this many of the decodes' own steps goes unnoticed, and a deadline is worth one more.
+_FREE_STEPS = 2
+# Growth for a deadline ends when it could save no more than this share of a step.
+_LEAST_OVERHEAD = 0.05
+# A smaller chunk costs more in bookkeeping than it does work.
 _LEAST_CHUNK = 32
-# Until larger chunks have been timed, the model is not trusted far beyond those that have.
-_FIRST_CHUNK = 256
+# Sizes are tried this far apart, and none more than twice that beyond the largest ever timed.
+_RATIO = 2**0.5
+
+
+class Waiters(NamedTuple):
+    """Those whose time a step takes."""
+
+    decodes: int
+    prompts: int
+    # The tightest target among the decodes, and whether steps are filled up to it.
+    target_s: float = math.inf
+    fills: bool = False
+    # The share of the time that the prompts need to meet their deadlines.
+    urgency: float = 0.0
+
+
+class Limit(NamedTuple):
+    seconds: float
+    # Why it is above the target, if it is.
+    growth: Growth | None = None
+    # Whether a chunk that does not fit gets nothing, even as the step's first.
+    is_firm: bool = False
+
+
+def step_limit(
+    model: StepTimeModel, decodes: Decodes, start: int, unit: int, budget: int, waiters: Waiters
+) -> Limit:
+    """For chunks from `start`, in multiples of `unit`."""
+    if not model.largest_prefill:
+        return Limit(math.inf)
+    alone_s = model.predict(Work(decodes)) if decodes.tokens else 0.0
+    fixed_s = model.besides_tokens(Work(decodes, chunks=1))
+    per_token, per_pair = model.price
+    slowed, everyone = waiters.decodes * alone_s, waiters.decodes + waiters.prompts
+    # A step's time, its work, and the waiting that each second of that work causes in all.
+    options = []
+    for tokens in _sizes(unit, budget):
+        attention_s = per_pair * tokens * (start + tokens / 2)
+        seconds = fixed_s + attention_s + model.for_tokens(decodes.tokens + tokens)
+        work_s = attention_s + per_token * tokens
+        options.append((seconds, work_s, (everyone * seconds - slowed) / work_s))
+    least = min([cost for _, _, cost in options])
+
+    def shortest_s(factor: float) -> float:
+        return next(seconds for seconds, _, cost in options if cost <= factor * least)
+
+    if not waiters.decodes:
+        return Limit(shortest_s(1 + MARGIN))
+    usual_s, growth = max(shortest_s(_FOR_SMALL_STEPS), _FREE_STEPS * alone_s), None
+    target_s = (1 - MARGIN) * waiters.target_s
+    if waiters.fills or target_s < usual_s:
+        usual_s = max(target_s, shortest_s(_FOR_THE_TARGET))
+        growth = Growth.UNREACHABLE if options[0][0] > target_s else Growth.THROUGHPUT
+    needless_s = model.for_decodes(decodes)
+    for seconds, work_s, _ in options:
+        is_efficient = seconds - work_s - needless_s <= _LEAST_OVERHEAD * seconds
+        if work_s >= waiters.urgency * seconds or (
+            is_efficient and seconds >= (_FREE_STEPS + 1) * alone_s
+        ):
+            break
+    if seconds > usual_s and not waiters.fills:
+        usual_s, growth = seconds, Growth.WAIT
+    return Limit(usual_s, growth if usual_s > waiters.target_s else None)
 
 
 def least_size(chunk: Chunk) -> int:
@@ -20,13 +94,14 @@ def least_size(chunk: Chunk) -> int:
 def size_chunk(model: StepTimeModel, chunk: Chunk, budget: int, work: Work, limit: Limit) -> int:
     """`work` is what the step holds so far."""
     tokens = most = min(chunk.usable, budget)
-    if limit.growth:
-        tokens = min(tokens, STOCK_BUDGET - work.tokens)
-    elif work.decodes.requests:
-        tokens = min(tokens, max(_FIRST_CHUNK, 2 * model.largest_prefill) - work.prefill_tokens)
-    stretched_s = limit.seconds * (1 if limit.is_firm else STRETCH)
+    if work.decodes.requests:
+        trusted = int(_RATIO**2 * max(model.largest_prefill, 4 * _LEAST_CHUNK))
+        tokens = min(tokens, trusted - work.prefill_tokens)
+    # A step may run a little longer if that ends a prompt, and so saves it a whole step.
+    stretched_s = limit.seconds * (1 if limit.is_firm else SAME)
     if tokens < chunk.left or tokens > _most_tokens(model, chunk, work, stretched_s):
-        tokens = int(max(0, min(tokens, _most_tokens(model, chunk, work, limit.seconds))))
+        fitting = _most_tokens(model, chunk, work, limit.seconds)
+        tokens = max(0, round(min(tokens, fitting)))
     if work.prefill_tokens or limit.is_firm:
         return chunk.round_down(tokens) if tokens >= min(_LEAST_CHUNK, chunk.usable) else 0
     return chunk.round_down(min(most, max(tokens, least_size(chunk))))
@@ -34,7 +109,15 @@ def size_chunk(model: StepTimeModel, chunk: Chunk, budget: int, work: Work, limi
 
 def encoder_tokens(chunk: Chunk, tokens: int) -> int:
     """An image goes through its encoder whole, in the step that reaches its first token."""
-    return sum(length for offset, length in _images(chunk) if offset < tokens)
+    return sum([length for offset, length in _images(chunk) if offset < tokens])
+
+
+def _sizes(unit: int, budget: int) -> Iterator[int]:
+    tokens = _LEAST_CHUNK
+    while (tokens := tokens + -tokens % unit) < budget:
+        yield tokens
+        tokens = int(tokens * _RATIO)
+    yield budget
 
 
 def _most_tokens(model: StepTimeModel, chunk: Chunk, work: Work, seconds: float) -> float:
@@ -47,8 +130,7 @@ def _most_tokens(model: StepTimeModel, chunk: Chunk, work: Work, seconds: float)
     return tokens
 
 
-def _images(chunk: Chunk) -> Iterator[tuple[int, int]]:
+def _images(chunk: Chunk) -> list[tuple[int, int]]:
     """Those still ahead: how far from the chunk's start, and how long."""
-    for feature in chunk.request.mm_features:
-        if (at := feature.mm_position).offset >= chunk.start:
-            yield at.offset - chunk.start, at.length
+    positions = [feature.mm_position for feature in chunk.request.mm_features]
+    return [(at.offset - chunk.start, at.length) for at in positions if at.offset >= chunk.start]

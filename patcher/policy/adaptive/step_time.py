@@ -1,8 +1,10 @@
 """Learns how long a step takes from the steps themselves."""
 
 import math
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from operator import mul
 from statistics import median
 from typing import NamedTuple
@@ -10,27 +12,26 @@ from typing import NamedTuple
 import numpy as np
 
 from ..vllm_view.decodes import Decodes
-from .regression import Vector, fit
+from .regression import fit
 
-# Tokens are nearly free until their arithmetic outlasts reading the weights or launching the
-# kernels. Where that happens is unknown, so the price of a token may rise at each of these.
-_KNEES = (0, 128, 256, 512, 1024, 2048, 4096, 8192)
-# For each of `Work.terms` and each knee, an amount that would be costly if it filled a step.
-# A coefficient far beyond that needs many samples, or one pause could price a size out of ever
-# being retried. The knee at 256 is doubted least: accelerators usually have it there.
-_FILLS_A_STEP = np.array([1, 1, 16, 2e6, 1e5, 1e5, 1024, 512, 512, 128, *_KNEES[3:]])
+# A token's price may rise at each of these, as when arithmetic outlasts reading the weights, or
+# fall, as when a step already reads every expert.
+_KNOTS = (0, *(2**power for power in range(3, 13)))
+_STRETCHES = tuple(pairwise((*_KNOTS, math.inf)))
+# For each of `Work.terms`, an amount that would be costly if it filled a step.
+_FILLS_A_STEP = (1, 1, 16, 2e6, 1e5, 1e5, 1024)
+# How much samples must say to make a term that costly, or to bend the curve. So one pause cannot
+# price a size out of being retried, and sizes never timed continue the line of those that were.
 _DOUBT = 0.01
-_USUAL_DOUBLING_DEPTH = 2.0**15
-_DOUBLING_DEPTHS = (2.0**11, 2.0**20)
-# Each power of two of prefill tokens keeps its own samples, so that a long run of one size
-# does not wash out what the others cost.
-_SIZES, _SAMPLES_PER_SIZE = 16, 64
-# A sample's weight halves over this many steps with a prefill, down to a floor.
-_HALF_LIFE, _LEAST_WEIGHT = 16, 0.03
-_REFIT_EVERY = 32
+# A sample's weight halves over this many steps with a prefill, and the fit is redone as often.
+_HALF_LIFE = 16
+# But old samples keep this weight, or a long run of one size would wash out what the others cost.
+_LEAST_WEIGHT = 0.03
+# The median of this many steps ignores two pauses, and still follows a change of pace at once.
 _RECENT_STEPS = 5
-# Times within this factor of each other count as the same pace.
-_STEADY = 1.1
+# Times within this factor of each other count as the same.
+SAME = 1.1
+_SIZES, _MOST_SAMPLES_OF_A_SIZE = 16, 64
 
 
 class Work(NamedTuple):
@@ -43,10 +44,11 @@ class Work(NamedTuple):
 
     @staticmethod
     def of(decodes: Decodes, chunks: Iterable[tuple[int, int]], encoder_tokens: int = 0) -> "Work":
-        work = Work(decodes, encoder_tokens=encoder_tokens)
-        for start, tokens in chunks:
-            work = work.with_chunk(start, tokens)
-        return work
+        tokens = count = 0
+        pairs = 0.0
+        for start, size in chunks:
+            tokens, count, pairs = tokens + size, count + 1, pairs + size * (start + size / 2)
+        return Work(decodes, tokens, count, pairs, encoder_tokens)
 
     @property
     def tokens(self) -> int:
@@ -70,139 +72,138 @@ class Work(NamedTuple):
 
     def features(self) -> list[float]:
         tokens = self.tokens
-        return [*self.terms(), *[tokens - knee if tokens > knee else 0 for knee in _KNEES]]
+        return [*self.terms(), *[max(0, min(tokens, high) - low) for low, high in _STRETCHES]]
 
 
-def work_of(start: int, tokens: int, doubling_depth: float) -> float:
-    """The cost of a stretch of prompt, in tokens at a prompt's start."""
-    return tokens * (1 + (start + tokens / 2) / doubling_depth)
+class Price(NamedTuple):
+    """What prompts cost in steps that take the whole budget, as stock's do."""
+
+    per_token: float
+    per_pair: float
+
+    def of(self, start: int, tokens: int) -> float:
+        return tokens * (self.per_token + self.per_pair * (start + tokens / 2))
+
+
+# An 8B model on an H100. It only orders the prompts that come before any step has been timed.
+_FIRST_GUESS = Price(25e-6, 1e-9)
 
 
 class StepTimeModel:
-    def __init__(self, typical_seconds: float) -> None:
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
         self.largest_prefill = 0
-        self._typical = typical_seconds
-        self._ridge = np.diag(_DOUBT * (_FILLS_A_STEP / typical_seconds) ** 2)
-        # A row is a sample's features and then its time, over its weight's root.
-        self._rows = np.zeros((_SIZES, _SAMPLES_PER_SIZE, len(_FILLS_A_STEP) + 1))
+        self.price = _FIRST_GUESS
+        width = len(_FILLS_A_STEP) + len(_KNOTS)
+        # By power of two of prefill tokens. A row is a sample's features and time, over its time.
+        self._rows = np.zeros((_SIZES, _MOST_SAMPLES_OF_A_SIZE, width + 1))
+        self._taken_at = np.zeros((_SIZES, _MOST_SAMPLES_OF_A_SIZE))
         self._counts = [0] * _SIZES
         self._samples = self._prefill_samples = 0
-        self._taken_at = np.zeros((_SIZES, _SAMPLES_PER_SIZE))
+        self._times: deque[float] = deque(maxlen=_MOST_SAMPLES_OF_A_SIZE)
         self._recent: deque[tuple[Sequence[Work], float]] = deque(maxlen=_RECENT_STEPS)
+        # Their times over what the fit says of them.
         self._ratios: deque[float] = deque(maxlen=_RECENT_STEPS)
-        self._correction = 1.0
-        # How deep in a prompt attention doubles what a token costs.
-        self.doubling_depth = _USUAL_DOUBLING_DEPTH
-        self._adopt(np.zeros(len(_FILLS_A_STEP)))
-
-    def work(self, start: int, tokens: int) -> float:
-        return work_of(start, tokens, self.doubling_depth)
-
-    @property
-    def seconds_per_work(self) -> float:
-        """In the largest steps that have been timed. Zero until there is one."""
-        return self._correction * self._lines[-1][1]
+        self._fit = np.zeros(width)
+        self._adopt(1.0)
 
     def predict(self, work: Work) -> float:
-        return self._correction * self._fitted(work)
+        return self.besides_tokens(work) + self.for_tokens(work.tokens)
 
-    def overhead(self, work: Work) -> float:
-        """What of the step's time would be saved if its work joined another, large step."""
-        fixed, per_prefill_step, per_chunk, _, _, per_longest, _ = self._prices
-        tokens, last_slope = work.tokens, self._lines[-1][1]
-        fixed += max([base + (slope - last_slope) * tokens for base, slope in self._lines])
-        if work.chunks:
-            fixed += per_prefill_step + per_chunk + per_longest * work.decodes.longest
-        return self._correction * max(fixed, 0.0)
+    def besides_tokens(self, work: Work) -> float:
+        return float(sum(map(mul, self._prices, work.terms())))
 
-    def prefill_seconds(self, work: Work) -> float:
-        """What of the step's time its prompts need, however they are split."""
-        _, _, _, per_pair, _, _, per_encoded = self._prices
-        seconds = self._lines[-1][1] * work.prefill_tokens + per_pair * work.pairs
-        return self._correction * (seconds + per_encoded * work.encoder_tokens)
+    def for_tokens(self, tokens: int) -> float:
+        at = bisect_right(_KNOTS, tokens) - 1
+        return self._heights[at] + self._slopes[at] * (tokens - _KNOTS[at])
+
+    def for_decodes(self, decodes: Decodes) -> float:
+        """What decodes cost even in the largest step."""
+        return self.price.per_token * decodes.tokens + self._prices[4] * decodes.context
 
     def most_tokens(self, work: Work, start: int, seconds: float, encoder_tokens: int = 0) -> float:
         """The largest chunk from `start` that can join `work` in a step of that length."""
-        spare = seconds / self._correction
-        spare -= self._besides_tokens(work.with_chunk(start, 0, encoder_tokens))
-        per_pair, tokens = self._prices[3], work.tokens
-        # The time is the largest of some parabolas, so the answer is the least of their roots.
-        return min(
-            [
-                _root(per_pair, slope + per_pair * start, spare - base - slope * tokens)
-                for base, slope in self._lines
-            ]
-        )
+        spare = seconds - self.besides_tokens(work.with_chunk(start, 0, encoder_tokens))
+        per_pair, held, tokens = self._prices[3], work.tokens, 0.0
+        for (low, high), height, slope in zip(_STRETCHES, self._heights, self._slopes, strict=True):
+            if held < high:
+                left = spare - height - slope * (held - low)
+                tokens = _root(per_pair, slope + per_pair * start, left)
+                if held + tokens <= high:
+                    break
+        return tokens
 
     def learn(self, steps: Sequence[Work], seconds: float) -> float:
         """Takes the time of these steps together. Returns what the model would have predicted."""
-        fitted = sum(map(self._fitted, steps))
-        predicted = self._correction * fitted
+        predicted = sum(map(self.predict, steps))
         prefill_tokens = max([work.prefill_tokens for work in steps])
         size = min(prefill_tokens.bit_length(), _SIZES - 1)
-        row = [*map(sum, zip(*map(Work.features, steps), strict=True)), seconds]
+        place = size, self._counts[size] % _MOST_SAMPLES_OF_A_SIZE
+        features = map(sum, zip(*map(Work.features, steps), strict=True))
         # Errors count relative to the time taken, so a compile pause has next to no weight.
-        scale = max(seconds, self._typical / 2)
-        place = size, self._counts[size] % _SAMPLES_PER_SIZE
-        self._rows[place] = [x / scale for x in row]
+        self._rows[place] = [*(x / seconds for x in features), 1.0]
         self._prefill_samples += prefill_tokens > 0
         self._taken_at[place] = self._prefill_samples
         self._counts[size] += 1
         self._samples += 1
+        self._times.append(seconds)
         self.largest_prefill = max(self.largest_prefill, prefill_tokens)
-        if prefill_tokens and max(seconds, predicted) >= self._typical / 2:
+        if prefill_tokens:
             self._recent.append((steps, seconds))
-            self._ratios.append(seconds / fitted)
-            self._follow_change_of_pace()
-        if self._counts[size] <= _RECENT_STEPS or self._samples % _REFIT_EVERY == 0:
+            self._ratios.append(self._pace * seconds / (predicted or seconds))
+        is_new_size = self._counts[size] <= _RECENT_STEPS
+        if self._forgets_old_pace() or is_new_size or self._samples % _HALF_LIFE == 0:
             self._refit()
-        if len(self._ratios) == _RECENT_STEPS:
-            # Follows a change of pace within a few steps, long before the fit does.
-            self._correction = max(median(self._ratios), 1e-3)
+        if len(self._ratios) == _RECENT_STEPS and (prefill_tokens or self._pace == 1):
+            self._adopt(median(self._ratios))
         return predicted
 
-    def _follow_change_of_pace(self) -> None:
+    def _forgets_old_pace(self) -> bool:
         """Rescales older samples when all steps have become slower, or faster, alike.
 
         A fit through samples of two paces would put the difference down to the wrong terms.
         """
+        if len(self._ratios) < _RECENT_STEPS:
+            return False
         low, high = min(self._ratios), max(self._ratios)
-        if len(self._ratios) < _RECENT_STEPS or high > _STEADY * low:
-            return
-        if low > _STEADY**2 or high < _STEADY**-2:
+        if has_changed := high <= SAME * low and (low > SAME**2 or high < SAME**-2):
             older = self._taken_at <= self._prefill_samples - _RECENT_STEPS
             self._rows[older, :-1] /= median(self._ratios)
-            self._refit()
+        return has_changed
 
     def _refit(self) -> None:
-        rows = self._rows.reshape(_SIZES * _SAMPLES_PER_SIZE, -1)
+        rows = self._rows.reshape(_SIZES * _MOST_SAMPLES_OF_A_SIZE, -1)
         weights = np.exp2((self._taken_at.ravel() - self._prefill_samples) / _HALF_LIFE)
         sums = (rows.T * np.maximum(weights, _LEAST_WEIGHT)) @ rows
-        self._adopt(fit(sums[:-1, :-1] + self._ridge, sums[:-1, -1], self._coefficients))
+        doubts = _DOUBTS / median(self._times) ** 2
+        self._fit = fit(sums[:-1, :-1] + doubts, sums[:-1, -1], self._fit)
+        self._adopt(1.0)
         self._ratios.clear()
-        self._ratios.extend(took / sum(map(self._fitted, steps)) for steps, took in self._recent)
-        if (per_pair := self._prices[3]) and self._samples >= _REFIT_EVERY:
-            low, high = _DOUBLING_DEPTHS
-            self.doubling_depth = min(max(self._lines[-1][1] / per_pair, low), high)
+        self._ratios.extend(took / sum(map(self.predict, steps)) for steps, took in self._recent)
 
-    def _adopt(self, coefficients: Vector) -> None:
-        self._coefficients = coefficients
-        values: list[float] = coefficients.tolist()
-        self._prices, rises = values[: -len(_KNEES)], values[-len(_KNEES) :]
-        # The tokens' time is the highest of these lines, each a base and a slope.
-        self._lines = [(0.0, rises[0])]
-        for knee, rise in zip(_KNEES[1:], rises[1:], strict=True):
-            if rise:
-                base, slope = self._lines[-1]
-                self._lines.append((base - rise * knee, slope + rise))
+    def _adopt(self, pace: float) -> None:
+        """`pace` scales the fit to the last few steps."""
+        self._pace = pace
+        values: list[float] = (pace * self._fit).tolist()
+        self._prices, self._slopes = values[: -len(_KNOTS)], values[-len(_KNOTS) :]
+        rises = (s * (high - low) for s, (low, high) in zip(self._slopes, _STRETCHES, strict=True))
+        # Never zero, so that a time can be divided by.
+        self._heights = list(accumulate(rises, initial=1e-9))[:-1]
+        if self.largest_prefill:
+            whole = sum(self._prices[:3]) + self.for_tokens(self.budget)
+            self.price = Price(whole / self.budget, self._prices[3])
 
-    def _besides_tokens(self, work: Work) -> float:
-        return float(sum(map(mul, self._prices, work.terms())))
 
-    def _fitted(self, work: Work) -> float:
-        tokens = work.tokens
-        for_tokens = max([base + slope * tokens for base, slope in self._lines])
-        return max(self._besides_tokens(work) + for_tokens, 1e-9)
+def _doubts() -> np.ndarray:
+    """As rows of samples that say zero: one for each term, and one for the bend at each knot."""
+    terms = len(_FILLS_A_STEP)
+    rows = np.diag([*_FILLS_A_STEP, 1, *_KNOTS[1:]])
+    for at, knot in enumerate(_KNOTS[1:], terms + 1):
+        rows[at, at - 1] = -knot
+    return np.asarray(_DOUBT * rows.T @ rows)
+
+
+_DOUBTS = _doubts()
 
 
 def _root(curve: float, slope: float, spare: float) -> float:

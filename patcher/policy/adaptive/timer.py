@@ -8,8 +8,7 @@ both were equally late. Other gaps are added up until their errors cancel.
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from ..pacing import STRETCH
-from .step_time import StepTimeModel, Work
+from .step_time import SAME, StepTimeModel, Work
 
 _MOST_IN_FLIGHT = 64
 _MOST_STEPS_IN_A_SUM = 16
@@ -57,7 +56,7 @@ class StepTimer:
             return
         # A queued step began when the last one ended; after an idle gap, when scheduled.
         seconds = min(now - last_done, (now - scheduled) / self._stages)
-        if work.decodes.requests and seconds > STRETCH * target_s:
+        if work.decodes.requests and seconds > SAME * target_s:
             self.totals["steps_over_target"] += 1
         if _are_alike(before, after):
             self._learn([work], seconds)
@@ -71,7 +70,7 @@ class StepTimer:
             self._summed = []
 
     def _learn(self, steps: list[Work], seconds: float) -> None:
-        if any(work.tokens for work in steps):
+        if seconds > 0 and any(work.tokens for work in steps):
             predicted = self._model.learn(steps, seconds)
             self.totals["timed_steps"] += len(steps)
             self.totals["predicted_step_seconds"] += predicted

@@ -10,10 +10,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..vllm_view.release import Request
-from ..marks import Marks
-from ..adaptive.order import SMALL_WORK
 from ..vllm_view.state import attempt_of
 
+# Prompts are compared by a block hash this many tokens apart. Each covers all that is before it.
+_MARK_TOKENS = 256
+# Holding back a prompt with fewer uncached tokens would protect next to nothing.
+_SMALL = 2500
 _MOST_REMEMBERED = 4096
 # What is learned of pauses, and of whether requests come back, is from about this many.
 _RECENT = 256
@@ -53,9 +55,9 @@ class Sessions:
         # The host tier holds a copy of what the device does, so the two do not add up.
         self._capacity = max(device_tokens, host_tokens)
         self._price = _PRICE_OF_ROOM * device_tokens / self._capacity
-        # Holding a prompt this small back would protect next to nothing.
-        self._small = min(SMALL_WORK, self._capacity // 20)
-        self._marks = Marks(hash_size)
+        self._small = min(_SMALL, self._capacity // 20)
+        self._stride = max(1, _MARK_TOKENS // hash_size)
+        self._mark_tokens = self._stride * hash_size
         self._state_tokens = state_tokens
         self._unfinished: dict[str, _Turn] = {}
         self._by_mark: OrderedDict[bytes, _Turn] = OrderedDict()
@@ -64,25 +66,26 @@ class Sessions:
         self._taken = self._with_room = 0
         self._pauses: deque[float] = deque(maxlen=_RECENT)
         self._new_pauses = 0
-        self._hold_s = 0.0
+        self.hold_s = 0.0
         self._share = 1.0
         self._finished = self._returned = 0.0
 
-    def holds_back(self, request: Request, now: float) -> bool:
-        """Notes an arrival. One that is held takes no room until `admit`, and any other at once."""
-        cached = attempt_of(request).hit.cached
+    def note_arrival(self, request: Request, now: float) -> bool:
+        """Whether it should be held back. It takes no room until `admit`."""
         previous = self._take_previous_turn(request, now)
         self._give_up_waiting(now)
         shared = previous.shared_tokens if previous else None
         self._unfinished[request.request_id] = _Turn(request, request.num_prompt_tokens, shared)
-        expected = previous.prompt_tokens if previous else request.num_tokens
-        is_cold = cached < _WARM * expected and request.num_tokens - cached > self._small
-        if self._state_tokens and previous and now - previous.finished_at <= self._hold_s:
+        is_cold = self._is_cold(request, previous)
+        if self._state_tokens and previous and now - previous.finished_at <= self.hold_s:
             self._learn_share(is_cold)
-        if self._are_returning and (is_cold or (previous and self._must_leave(request))):
-            return True
-        self.admit(request)
-        return False
+        return self._are_returning and (is_cold or bool(previous and self._must_leave(request)))
+
+    def has_room_for(self, request: Request, is_busy: bool, now: float) -> bool:
+        """Whether a prompt that has yet to arrive would start without being held."""
+        previous = self._by_mark.get(self._last_mark(request))
+        own = request.num_tokens - attempt_of(request).hit.cached + self._state_tokens
+        return not self._is_cold(request, previous) or own <= self.spare_room(is_busy, now)
 
     def spare_room(self, is_busy: bool, now: float) -> float:
         """The tokens that cold prompts may take. `is_busy` means that other prompts are waiting."""
@@ -114,6 +117,16 @@ class Sessions:
         """Unless most requests come back, there is nothing to protect."""
         return 2 * self._returned > self._finished
 
+    def _is_cold(self, request: Request, previous: _Turn | None) -> bool:
+        cached = attempt_of(request).hit.cached
+        expected = previous.prompt_tokens if previous else request.num_tokens
+        return cached < _WARM * expected and request.num_tokens - cached > self._small
+
+    def _last_mark(self, request: Request) -> bytes:
+        """The last of its marks that an earlier turn is known by, if there is one."""
+        marks = request.block_hashes[self._stride - 1 :: self._stride]
+        return next(filter(self._by_mark.__contains__, reversed(marks)), b"")
+
     def _must_leave(self, request: Request) -> bool:
         """Sessions grow. One must then leave, or each would evict the next one due.
 
@@ -133,13 +146,13 @@ class Sessions:
     def _give_up_waiting(self, now: float) -> None:
         while self._spoken_for:
             oldest = next(iter(self._spoken_for))
-            if now - oldest.finished_at <= self._hold_s:
+            if now - oldest.finished_at <= self.hold_s:
                 break
             self._release(oldest)
 
     def _remember(self, turn: _Turn, request: Request, now: float) -> None:
         # A prompt is known by one mark near its end. Chat templates rewrite its last few tokens.
-        marks = turn.prompt_tokens // self._marks.tokens_apart - (self._marks.stride > 1)
+        marks = turn.prompt_tokens // self._mark_tokens - (self._stride > 1)
         if marks < 1 or request.num_tokens == turn.prompt_tokens or not request.block_hashes:
             self._resize(turn, 0)
             return
@@ -148,7 +161,7 @@ class Sessions:
         self._resize(turn, self._own_tokens(turn, request))
         turn.finished_at = now
         self._spoken_for[turn] = None
-        mark = self._marks.at(request, marks - 1)
+        mark = request.block_hashes[marks * self._stride - 1]
         if same := self._by_mark.pop(mark, None):
             self._release(same)
         self._by_mark[mark] = turn
@@ -158,10 +171,8 @@ class Sessions:
         self._finished, self._returned = keep * self._finished + 1, keep * self._returned
 
     def _take_previous_turn(self, request: Request, now: float) -> _Turn | None:
-        mark = next(filter(self._by_mark.__contains__, reversed(self._marks.of(request))), None)
-        if mark is None:
+        if not (turn := self._by_mark.pop(self._last_mark(request), None)):
             return None
-        turn = self._by_mark.pop(mark)
         self._release(turn)
         if (pause_s := now - turn.finished_at) <= _LONGEST_PAUSE_S:
             self._learn_hold(pause_s)
@@ -174,7 +185,7 @@ class Sessions:
         if self._new_pauses >= _NEW_ENOUGH * len(self._pauses):
             self._new_pauses = 0
             share_returning = min(1, self._returned / self._finished)
-            self._hold_s = _worth_waiting_s(self._pauses, share_returning, self._price)
+            self.hold_s = _worth_waiting_s(self._pauses, share_returning, self._price)
 
     def _own_tokens(self, turn: _Turn, request: Request) -> int:
         shared = turn.shared_tokens

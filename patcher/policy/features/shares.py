@@ -1,71 +1,136 @@
-"""What running requests of a lower class or priority give up for higher ones."""
+"""Requests that differ from the usual: flex work, priorities, and targets of their own."""
 
 import math
 from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import Any
 
+from ..adaptive.planner import FLEX, MAIN, Adaptive
+from ..adaptive.size import MARGIN, Limit, Waiters, size_chunk
+from ..adaptive.step_time import Work
+from ..step.admission import ANY_LENGTH, MOST_LOOKED_AT, Admission
 from ..step.batch import PrefillBatch
-from ..vllm_view.release import Release, Request, Scheduler, holds_blocks
-from ..config import Config
-from ..vllm_view.decodes import measure_decodes
-from .holding import MAIN, MOST_LOOKED_AT
-from ..step.queue import WaitingQueue
+from ..step.queue import Position
 from ..step.reasons import Reason
-from ..vllm_view.state import attempt_of, state_of
 from ..step.stats import StepRecord
-from ..adaptive.step_time import StepTimeModel, Work
-from .targets import is_flex, itl_target_s, rank
+from ..vllm_view.chunk import Chunk
+from ..vllm_view.decodes import measure_decodes
+from ..vllm_view.release import Request, holds_blocks
+from ..vllm_view.state import Asked, Key, attempt_of, state_of
+from .targets import asked, is_flex, itl_target_s, ttft_target_s
 
 # Flex work leaves this share of the KV cache and of the sequences free, so that most other
 # requests need not wait for a preemption.
 _FLEX_HEADROOM = 0.1
 
 
-def tightest_target_s(requests: Iterable[Request], beside: Request, config: Config) -> float:
-    """Of those that a chunk of `beside` must not slow: no lower rank, and no flex work."""
-    own = rank(beside, config)
-    kept = (r for r in requests if not is_flex(r) and rank(r, config) <= own)
-    return min((itl_target_s(request, config) for request in kept), default=math.inf)
+class WithShares(Adaptive):
+    @cached_property
+    def _unusual(self) -> set[Request]:
+        """While there is none, no step has to look at each request."""
+        return set()
 
+    def on_queued(self, request: Request, is_new: bool, now: float) -> None:
+        if asked(request) != Asked() or self._rank(request) != (0, 0):
+            self._unusual.add(request)
+        super().on_queued(request, is_new, now)
 
-def has_room_for_flex(batch: PrefillBatch) -> bool:
-    """Nothing else has been admitted or left waiting, and enough stays free for what will come."""
-    if batch.blocked or not all(is_flex(chunk.request) for chunk in batch.chunks):
-        return False
-    return batch.free_share() > _FLEX_HEADROOM
+    def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
+        if self._unusual and output.finished_req_ids:
+            self._unusual.difference_update([r for r in self._unusual if r.is_finished()])
+        super().on_scheduled(output, step)
 
+    def position(self, request: Request) -> Position:
+        position = super().position(request)
+        if self._unusual and is_flex(request):
+            # Once its KV is being loaded it must be admitted, or it would hold those blocks.
+            return Position(position.key, MAIN if request.num_computed_tokens else FLEX)
+        return position
 
-class Classes:
-    def __init__(
-        self, scheduler: Scheduler, release: Release, model: StepTimeModel, stages: int
-    ) -> None:
-        self._scheduler = scheduler
-        self._release = release
-        self._model = model
-        self._stages = stages
+    def before_step(self) -> tuple[Collection[Request], list[Request]]:
+        usual = super().before_step()
+        return (self._to_pause(), self._to_preempt()) if self._unusual else usual
 
     def blocks_to_leave(self, request: Request, batch: PrefillBatch) -> float:
-        """At least a block for each request, or `to_preempt` would end flex work at once."""
+        """At least a block for each request, or `_to_preempt` would end flex work at once."""
         if not is_flex(request) or holds_blocks(request):
             return 0
-        scheduler = self._scheduler
-        blocks: int = scheduler.kv_cache_manager.block_pool.num_gpu_blocks
-        return max(_FLEX_HEADROOM * blocks, len(scheduler.running) + batch.num_admitted + 1)
+        requests = len(self._scheduler.running) + batch.num_admitted + 1
+        return max(_FLEX_HEADROOM * self._release.pool.num_gpu_blocks, requests)
 
-    def to_pause(
-        self, queue: WaitingQueue, last: StepRecord | None, config: Config
-    ) -> Collection[Request]:
+    def _rank(self, request: Request) -> tuple[int, int]:
+        return is_flex(request), super()._rank(request)[1]
+
+    def _set_times(self, request: Request) -> None:
+        """A prompt moves by as much as its own target differs from the usual, if it can meet it."""
+        super()._set_times(request)
+        state = state_of(request)
+        if asked(request).ttft_ms:
+            wait, own_s = state.wait, ttft_target_s(request, self.config)
+            shift_s = own_s - (self.config.target_ttft_ms / 1000 or wait.deadline - wait.since)
+            if own_s > self._price.of(*wait.came_with):
+                wait.start, wait.deadline = wait.start + shift_s, wait.deadline + shift_s
+
+    def _admit_next(
+        self, batch: PrefillBatch, admission: Admission, before: Key | None
+    ) -> Chunk | None:
+        """Flex work starts where nothing else was admitted or left waiting, and enough is free."""
+        if (admitted := super()._admit_next(batch, admission, before)) or not self._unusual:
+            return admitted
+        is_alone = not batch.blocked and all(is_flex(chunk.request) for chunk in batch.chunks)
+        if self.queue.lanes[FLEX] and is_alone and batch.free_share() > _FLEX_HEADROOM:
+            return admission.admit_next((0, ANY_LENGTH, ANY_LENGTH), before)
+        return None
+
+    def _waiters(self, chunk: Chunk, batch: PrefillBatch) -> Waiters:
+        waiters = super()._waiters(chunk, batch)
+        if not self._unusual:
+            return waiters
+        decoding = [r for r in self._scheduler.running if not r.is_prefill_chunk]
+        targets = self._targets_s([*decoding, *batch.starting], chunk.request)
+        return waiters._replace(decodes=len(targets), target_s=min(targets, default=math.inf))
+
+    def _size(self, chunk: Chunk, batch: PrefillBatch, work: Work, limits: dict[Any, Limit]) -> int:
+        # Flex work that others wait for has their urgency, and so their steps.
+        if not (self._unusual and self._key_of(chunk)[0][0]):
+            return super()._size(chunk, batch, work, limits)
+        if any(c.num_new_tokens and not is_flex(c.request) for c in batch.chunks):
+            return 0
+        others = self._waiters(chunk, batch)
+        if others.target_s < math.inf:
+            limit = Limit((1 - MARGIN) * others.target_s, is_firm=True)
+        else:
+            # As for one prompt beside the decodes, so that whoever comes next waits little.
+            alone = Waiters(batch.decodes.requests, 1, self._target_s, others.fills)
+            limit = self._limit(chunk, batch, alone)
+        return size_chunk(self._model, chunk, batch.budget, work, limit)
+
+    def _ends_the_step(self, chunk: Chunk, batch: PrefillBatch) -> bool:
+        if not is_flex(chunk.request):
+            return super()._ends_the_step(chunk, batch)
+        if has_ended := not self.queue.lanes[MAIN] and super()._ends_the_step(chunk, batch):
+            batch.shortage = Reason.FLEX
+        return has_ended
+
+    def _targets_s(self, requests: Iterable[Request], beside: Request) -> list[float]:
+        """Of those that a chunk of `beside` must not slow: no lower rank, and no flex work."""
+        own = self._rank(beside)
+        kept = (r for r in requests if not is_flex(r) and self._rank(r) <= own)
+        return [itl_target_s(request, self.config) / self._stages for request in kept]
+
+    def _to_pause(self) -> Collection[Request]:
         """Flex decodes: all beside another's prompt, and else those that do not fit the target."""
-        running = self._scheduler.running
+        running, last = self._scheduler.running, self._last_step
         flex = [r for r in running if is_flex(r) and not r.is_prefill_chunk]
         others = [r for r in running if not is_flex(r)] if flex else []
         # A drain admits nobody until flex work has ended, so that must not wait for the queue.
         is_open = self._release.takes_new_requests()
-        can_start = is_open and queue.lanes[MAIN] and not (last and last.blocked)
+        can_start = is_open and self.queue.lanes[MAIN] and not (last and last.blocked)
         if can_start or any(r.is_prefill_chunk for r in others):
             return set(flex)
         if not others:
             return ()
-        seconds = tightest_target_s(others, flex[0], config) / self._stages
+        seconds = min(self._targets_s(others, flex[0]))
         decodes, paused = measure_decodes(self._scheduler), set()
         for request in reversed(flex):
             if self._model.predict(Work(decodes)) <= seconds:
@@ -77,25 +142,23 @@ class Classes:
             )
         return paused
 
-    def to_preempt(
-        self, queue: WaitingQueue, last: StepRecord | None, config: Config
-    ) -> list[Request]:
+    def _to_preempt(self) -> list[Request]:
         """Those whose sequence or KV room the last step's blocked request outranks."""
-        running = self._scheduler.running
-        free_blocks = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        running, last, rank = self._scheduler.running, self._last_step, self._rank
+        free_blocks = self._release.pool.get_num_free_blocks()
         is_open = self._release.takes_new_requests()
-        if is_open and last and last.blocked and (first := last.blocked[0]) in queue:
-            lower = [r for r in running if rank(r, config) > rank(first, config)]
-            lower.sort(key=lambda r: (rank(r, config), state_of(r).arrived), reverse=True)
+        if is_open and last and last.blocked and (first := last.blocked[0]) in self.queue:
+            lower = [r for r in running if rank(r) > rank(first)]
+            lower.sort(key=lambda r: (rank(r), state_of(r).arrived), reverse=True)
             if last.closed is Reason.SEQUENCES:
-                behind = (r for _, r in queue.lanes[MAIN][:MOST_LOOKED_AT] if r is not first)
+                behind = (r for _, r in self.queue.lanes[MAIN][:MOST_LOOKED_AT] if r is not first)
                 # Only flex work also gives up its room. Any other victim would come straight back.
                 frees_room = any(map(is_flex, lower))
                 takers = (
                     r for r in (first, *behind) if frees_room or not attempt_of(r).lacked_room
                 )
                 pairs = zip(takers, lower, strict=False)
-                victims = [low for high, low in pairs if rank(high, config) < rank(low, config)]
+                victims = [low for high, low in pairs if rank(high) < rank(low)]
             else:
                 victims = [] if is_flex(first) else self._flex_in_the_way(first, lower, free_blocks)
             if victims:

@@ -3,21 +3,22 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from ..vllm_view.release import Release, Request, Scheduler
-from ..config import Config
+from ..adaptive.planner import MAIN, Adaptive
+from ..adaptive.size import Waiters, step_limit
+from ..adaptive.step_time import Work
+from ..step.admission import MOST_LOOKED_AT
+from ..step.stats import StepRecord
 from ..vllm_view.decodes import Decodes, measure_decodes
-from .holding import MAIN, MOST_LOOKED_AT, Lineup
-from ..pacing import Pacing
-from ..step.queue import WaitingQueue
-from ..vllm_view.state import Key, attempt_of, state_of, tokens_left
-from ..adaptive.step_time import StepTimeModel, Work
+from ..vllm_view.release import Request
+from ..vllm_view.state import Key, state_of, stretch_left
 from .targets import is_flex, ttft_target_s
 
 # The share of a target that is planned with. Decodes that begin meanwhile slow the prefills.
 _MARGIN = 0.75
-_RECENT_FINISHES = 32
+_MOST_FINISHES = 32
 # Under shedding the queue is short, so no more than this many are weighed.
 _MOST_WAITING = 256
 
@@ -29,40 +30,28 @@ class _Prompt(NamedTuple):
     slack_s: float
 
 
-class Overload:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        release: Release,
-        model: StepTimeModel,
-        lineup: Lineup,
-        pacing: Pacing,
-    ) -> None:
-        self._scheduler = scheduler
-        self._release = release
-        self._model = model
-        self._lineup = lineup
-        self._pacing = pacing
-        self._finishes: deque[float] = deque(maxlen=_RECENT_FINISHES)
-        self._refused: set[str] = set()
-        self._overloaded_until = -math.inf
+class WithShedding(Adaptive):
+    _overloaded_until = -math.inf
 
-    def note_finished(self, request_ids: set[str], now: float) -> None:
-        """vLLM reports refused requests as finished too."""
-        self._finishes.extend([now] * len(request_ids - self._refused))
-        self._refused.clear()
+    @cached_property
+    def _finishes(self) -> deque[float]:
+        return deque(maxlen=_MOST_FINISHES)
 
-    def refusal(
-        self, request: Request, queue: WaitingQueue, config: Config, step_s: float, now: float
-    ) -> float | None:
-        """The seconds after which to retry, infinite if no wait helps, or None to accept."""
+    def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
+        if self.config.shed_late:
+            # vLLM reports refused requests as finished too.
+            self._finishes.extend([self.now] * (len(output.finished_req_ids) - self.num_refused))
+        self.num_refused = 0
+        super().on_scheduled(output, step)
+
+    def refusal(self, request: Request) -> float | None:
         if not self._model.largest_prefill:
             return None  # no step has been timed yet
-        alone = Work(Decodes()).with_chunk(attempt_of(request).hit.cached, tokens_left(request))
-        if self._model.predict(alone) > ttft_target_s(request, config):
-            self._refused.add(request.request_id)
+        now, alone = self.now, Work.of(Decodes(), [stretch_left(request)])
+        if self._model.predict(alone) > ttft_target_s(request, self.config):
             return math.inf
-        new, accepted, delay_s = self._forecast(request, queue, config, step_s, now)
+        self._start_waiting(request, now)
+        new, accepted, delay_s = self._forecast(request)
         backlog_s = delay_s + sum(prompt.seconds for prompt in accepted)
         if is_flex(request):
             # Before any other is refused, and for as long as others are.
@@ -76,24 +65,21 @@ class Overload:
             self._overloaded_until = now + max(1.0, backlog_s)
         else:
             return None  # alone on an idle server it needs no margin
-        self._refused.add(request.request_id)
         return backlog_s
 
-    def _forecast(
-        self, request: Request, queue: WaitingQueue, config: Config, step_s: float, now: float
-    ) -> tuple[_Prompt, list[_Prompt], float]:
+    def _forecast(self, request: Request) -> tuple[_Prompt, list[_Prompt], float]:
         """The new prompt, the accepted ones, and the time before any of them can start."""
-        lineup, running = self._lineup, self._scheduler.running
-        decodes = measure_decodes(self._scheduler, set(filter(is_flex, running)))
-        pace, step_s = self._pacing.pace(decodes, step_s)
-
-        def prompt(request: Request) -> _Prompt:
-            slack_s = state_of(request).arrived + ttft_target_s(request, config) - now
-            return _Prompt(lineup.key(request, config), lineup.work_left(request) * pace, slack_s)
-
+        queue, running, now = self.queue, self._scheduler.running, self.now
         holds = (entry for hold in queue.holds.values() for entry in hold.lane[:MOST_LOOKED_AT])
         waiting = [r for _, r in (*queue.lanes[MAIN][:_MOST_WAITING], *holds) if not is_flex(r)]
         partial = [r for r in running if r.is_prefill_chunk and not is_flex(r)]
+        pace, step_s = self._pace(1 + len(waiting) + len(partial))
+
+        def prompt(request: Request) -> _Prompt:
+            slack_s = state_of(request).arrived + ttft_target_s(request, self.config) - now
+            work_s = self._work_left(request)
+            return _Prompt(self._key(request, work_s), work_s * pace, slack_s)
+
         # The steps in flight come first.
         delay_s = 2 * step_s if running else 0.0
         if self._finishes:
@@ -101,13 +87,23 @@ class Overload:
             delay_s += each_s * self._places_lacking([*waiting, request], partial)
         return prompt(request), list(map(prompt, waiting + partial)), delay_s
 
+    def _pace(self, prompts: int) -> tuple[float, float]:
+        """The seconds that a second of work takes beside the decodes, and such a step's length."""
+        model, target_s = self._model, self._target_s
+        decodes = measure_decodes(self._scheduler, set(filter(is_flex, self._scheduler.running)))
+        waiters = Waiters(decodes.requests + 1, prompts, target_s, target_s < math.inf)
+        seconds = step_limit(model, decodes, 0, 1, model.budget, waiters).seconds
+        tokens = max(1, round(min(model.most_tokens(Work(decodes), 0, seconds), model.budget)))
+        seconds = model.predict(Work.of(decodes, [(0, tokens)]))
+        return seconds / self._price.of(0, tokens), seconds
+
     def _places_lacking(self, waiting: list[Request], partial: list[Request]) -> int:
         """How many running requests must end before these have sequences and KV room."""
         scheduler, release = self._scheduler, self._release
         flex = [r.num_computed_tokens for r in scheduler.running if is_flex(r)]
         if not (staying := len(scheduler.running) - len(flex)):
             return 0
-        pool = scheduler.kv_cache_manager.block_pool
+        pool = release.pool
         tokens = sum([r.num_tokens - r.num_computed_tokens for r in waiting + partial]) - sum(flex)
         missing = tokens * release.blocks_per_token - pool.get_num_free_blocks()
         for_room: int = math.ceil(missing * staying / pool.num_gpu_blocks)

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..recorder.hooks import Recorder, build_recorder
 from ..server.api_verdict import Verdicts
-from ..vllm_view.release import Request, Scheduler
 from ..server.control import PrefillControl
 from ..server.metrics import AT_REST, UNDER_STOCK
-from ..recorder.hooks import Recorder, build_recorder
+from ..vllm_view.release import Request, Scheduler
 from .faults import Faults
 from .policy import GuardedPolicy
 

@@ -7,8 +7,8 @@ wherever vLLM stands. Between steps, the queue then goes back to vLLM.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..vllm_view.release import Request, Scheduler
 from ..step.policy import PrefillPolicy
+from ..vllm_view.release import Request, Scheduler
 from .faults import Faults
 from .queue import GuardedQueue
 from .stall import Stalled, StallWatch

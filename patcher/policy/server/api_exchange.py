@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from .api_targets import FLEX, TIER
+from ..features.targets import FLEX_TIER, TIER
 from .api_verdict import retry_after_s
 
 _RETRY_WHEN_NO_WAIT_HELPS_S = 1
@@ -30,7 +30,7 @@ class Exchange:
             if not self.decided_by:
                 # vLLM numbers the choices of a request in front of its id.
                 self.decided_by = f"0_{name}" if params.n > 1 else name
-                self._is_flex = (params.extra_args or {}).get(TIER) == FLEX
+                self._is_flex = (params.extra_args or {}).get(TIER) == FLEX_TIER
                 self._undecided[self.decided_by] = self
         return self.decided_by
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ..features.targets import FLEX_TIER, TIER
+
 # The first that is present counts: llm-d's present spelling, then its earlier one.
 TARGET_HEADERS = {
     "target_ttft_ms": ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"),
     "target_itl_ms": ("x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"),
 }
-TIER = "service_tier"
-FLEX = "flex"
-TIERS = ("auto", "default", FLEX, "scale", "priority")
+TIERS = ("auto", "default", FLEX_TIER, "scale", "priority")
 
 
 class BadTarget(ValueError):
@@ -30,10 +30,10 @@ def gather_targets(body: Any, headers: Mapping[str, str]) -> None:
         for name in reversed(names):
             if name in headers:
                 found[target] = _milliseconds(headers[name], name)
-    if given.get(TIER, FLEX) not in TIERS:
+    if given.get(TIER, FLEX_TIER) not in TIERS:
         raise BadTarget(f"vllm_xargs.{TIER}", f"one of {', '.join(TIERS)}")
-    if getattr(body, TIER, None) == FLEX:
-        found[TIER] = FLEX
+    if getattr(body, TIER, None) == FLEX_TIER:
+        found[TIER] = FLEX_TIER
     if found:
         body.vllm_xargs = given | found
 

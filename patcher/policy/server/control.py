@@ -4,16 +4,23 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from ..adaptive.planner import Adaptive
-from ..vllm_view.release import Release, Scheduler
-from ..config import Config
-from ..step.policy import PrefillPolicy
-from .live import LiveProfile, Rejected
+from ..config import Config, policy_name
+from ..features.holding import WithSessions
+from ..features.shares import WithShares
+from ..features.shedding import WithShedding
 from ..log import logger
-from ..step.planner import Planner
 from ..recorder.hooks import Recorder
-from .settings import check_supported, policy_name
 from ..slots import Slots
+from ..step.planner import Planner
+from ..step.policy import PrefillPolicy
+from ..vllm_view.release import Release, Scheduler
+from .live import LiveProfile, Rejected
+from .outcomes import WithOutcomes
+from .settings import check_supported
+
+
+class FullAdaptive(WithSessions, WithShedding, WithShares):
+    pass
 
 
 class PrefillControl:
@@ -71,7 +78,7 @@ class PrefillControl:
             # prompt of exactly the model length would then never get its last token.
             scheduler.num_sampled_tokens_per_step = 0
         release = Release(scheduler)
-        return PrefillPolicy(scheduler, release, self._planner(release, config), clock)
+        return WithOutcomes(scheduler, release, self._planner(release, config), clock)
 
     def take_metrics(
         self, policy: PrefillPolicy | None, recorder: Recorder | None
@@ -81,12 +88,12 @@ class PrefillControl:
         report, self._settings = self._settings | self._gains, {}
         self._gains.clear()
         if policy:
-            report |= policy.take_metrics() | policy.outcomes.take_ttfts()
+            report |= policy.take_metrics()
         return report | recorder.take_metrics() if recorder else report
 
     def _planner(self, release: Release, config: Config) -> Planner:
         if config.policy == "adaptive":
-            return Adaptive(self._scheduler, release, config, logger)
+            return FullAdaptive(self._scheduler, release, config)
         all_long = config.max_long_partial_prefills == config.max_num_partial_prefills
         logger.info(
             "vllm-prefill: the threshold only tells long prompts from short and never caps a "

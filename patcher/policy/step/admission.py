@@ -3,21 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from .batch import PrefillBatch
 from ..vllm_view.chunk import Chunk
-from ..vllm_view.release import Request, holds_blocks
-from ..adaptive.order import is_overdue
-from .parts import Parts
 from ..vllm_view.prefix import PrefixCache
+from ..vllm_view.release import Request, holds_blocks
+from ..vllm_view.state import Key, attempt_of, state_of, stretch_left
+from .batch import PrefillBatch
+from .parts import Parts
 from .queue import Hold
 from .reasons import Reason
-from ..vllm_view.state import Key, attempt_of, tokens_left
 
 ANY_LENGTH = math.inf
-# However deep the queue, a plan moves only so many requests beyond those that it admits, and
-# looks for one that fits behind only so many that do not.
-_MOST_MOVES = 64
-_MOST_BLOCKED = 4
+# However deep the queue, a step looks at only so many of its first requests. A plan moves four
+# times as many beyond those that it admits, and seeks one that fits behind a quarter as many.
+MOST_LOOKED_AT = 16
 
 
 class Admission:
@@ -31,8 +29,8 @@ class Admission:
         self._cache = parts.cache
         self._alignment = parts.alignment
         self._release = parts.release
-        self._planner = parts.planner
-        self._moves_left = _MOST_MOVES
+        self._rules = parts.rules
+        self._moves_left = 4 * MOST_LOOKED_AT
         self._elsewhere: dict[Request, None] | None = None
         self._finished_seen = 0
         for chunk in batch.chunks:
@@ -52,6 +50,9 @@ class Admission:
             if not batch.has_free_sequence:
                 batch.closed = Reason.SEQUENCES
                 batch.blocked.append(request)
+                return None
+            if request.lora_request and self._keeps_an_adapter_busy(request):
+                batch.closed = Reason.LORA
                 return None
             if hold := self._own_hold(request) or self._prefix_hold(request):
                 self._pass_over(request, hold)
@@ -82,9 +83,9 @@ class Admission:
         blocks += chunk.attempt.retry.extra_blocks
         if chunk.usable < chunk.left or chunk.left > chunk.block:
             blocks += self._release.state_blocks(chunk.left // chunk.block)
-        planner, budget = self._planner, batch.budget_offered
-        steps = sum([planner.steps_to_finish(c, budget) for c in (*batch.unfinished, chunk)])
-        if batch.try_add(chunk, blocks, steps, planner.blocks_to_leave(request, batch)):
+        rules, budget = self._rules, batch.budget_offered
+        steps = sum([rules.steps_to_finish(c, budget) for c in (*batch.unfinished, chunk)])
+        if batch.try_add(chunk, blocks, steps, rules.blocks_to_leave(request, batch)):
             self._cache.keep_junction(chunk)
             return True
         batch.blocked.append(request)
@@ -97,11 +98,14 @@ class Admission:
 
     def _may_be_passed(self, request: Request, blocks: int) -> bool:
         batch = self._batch
-        if not self._planner.lets_smaller_pass or len(batch.blocked) > _MOST_BLOCKED:
+        if not self._rules.lets_smaller_pass or len(batch.blocked) > MOST_LOOKED_AT // 4:
             return False
         if len(self.queue) <= batch.num_admitted + len(batch.blocked):
             return False  # nobody is left to pass it
-        return not is_overdue(request) or batch.room.keep_for(request, blocks)
+        return not self._is_overdue(request) or batch.room.keep_for(request, blocks)
+
+    def _is_overdue(self, request: Request) -> bool:
+        return state_of(request).wait.deadline < self._rules.now
 
     def _next_in_line(
         self, limits: Sequence[float], before: Key | None
@@ -109,7 +113,7 @@ class Admission:
         if self._elsewhere is None:
             self._elsewhere = dict.fromkeys(self._ready_elsewhere())
         for request in self._elsewhere:
-            if tokens_left(request) <= (limit := limits[self._waiting.position(request).lane]):
+            if stretch_left(request)[1] <= (limit := limits[self._waiting.position(request).lane]):
                 return request, limit
         if not self._release.takes_new_requests():
             return None
@@ -119,7 +123,7 @@ class Admission:
             heads = [
                 (*lane[0], limit)
                 for lane, limit in zip(queue.lanes, limits, strict=True)
-                if lane and limit and (limit == ANY_LENGTH or tokens_left(lane[0][1]) <= limit)
+                if lane and limit and (limit == ANY_LENGTH or stretch_left(lane[0][1])[1] <= limit)
             ]
             head = min(heads, default=None)
             if not (queue.holds and queue.release_before(head[0] if head else before)):
@@ -163,6 +167,12 @@ class Admission:
             if self._batch.lacks_room_for(adapter):
                 return Hold(adapter, Reason.LORA, lambda batch: batch.lacks_room_for(adapter))
         return None
+
+    def _keeps_an_adapter_busy(self, request: Request) -> bool:
+        """Whether an overdue prompt before it waits for an adapter's slot to come free."""
+        holds = (hold for hold in self.queue.holds.values() if hold.reason is Reason.LORA)
+        firsts = [hold.lane[0] for hold in holds if hold.lane and self._is_overdue(hold.lane[0][1])]
+        return bool(firsts) and min(firsts)[0] < self._waiting.position(request).key
 
     def _prefix_hold(self, request: Request) -> Hold | None:
         """Waiting for a prefix that another is computing beats computing it twice."""

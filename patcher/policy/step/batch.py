@@ -3,10 +3,10 @@
 import math
 
 from ..vllm_view.chunk import Chunk
-from ..vllm_view.release import Release, Request, Scheduler
 from ..vllm_view.decodes import Decodes
-from .reasons import Growth, Reason
+from ..vllm_view.release import Release, Request, Scheduler
 from ..vllm_view.room import Room
+from .reasons import Growth, Reason
 
 
 class PrefillBatch:
@@ -32,6 +32,8 @@ class PrefillBatch:
         # Those that leave their prompt part-way through, and those that end it.
         self.unfinished = list(running)
         self.finished: list[Chunk] = []
+        # Those of them whose answer goes on.
+        self.starting: list[Request] = []
         self.num_admitted = 0
         # Set when nobody else may be admitted.
         self.closed: Reason | None = None
@@ -42,21 +44,22 @@ class PrefillBatch:
         # Those that found no KV room or no sequence.
         self.blocked: list[Request] = []
         # The time that the step was to keep to, if any, and why it does not.
-        self.target_s = 0.0
+        self.target_s = math.inf
         self.growth: Growth | None = None
+        self.urgency = 0.0
         self._scheduler = scheduler
         in_use = len(scheduler.running) + scheduler.num_waiting_for_streaming_input
         self._max_sequences = release.max_sequences
-        self._free_sequences = release.max_sequences - in_use
+        self.free_sequences = max(0, release.max_sequences - in_use)
         self._adapters: set[int] | None = None
 
     @property
     def has_free_sequence(self) -> bool:
-        return self.num_admitted < self._free_sequences
+        return self.num_admitted < self.free_sequences
 
     def free_share(self) -> float:
         """Of the sequences or the KV cache, whichever has less."""
-        sequences = (self._free_sequences - self.num_admitted) / self._max_sequences
+        sequences = (self.free_sequences - self.num_admitted) / self._max_sequences
         return min(sequences, self.room.free_share())
 
     def reason_for(self, lane: int) -> Reason:
@@ -64,7 +67,7 @@ class PrefillBatch:
 
     def num_prompts(self, num_waiting: int) -> int:
         """The prompts that could be running if time were no limit."""
-        return len(self.running) + max(0, min(num_waiting, self._free_sequences))
+        return len(self.running) + max(0, min(num_waiting, self.free_sequences))
 
     def try_add(self, chunk: Chunk, blocks: int, steps: float, leave: float) -> bool:
         """Admits a waiting request, if its blocks fit for the steps that the prefills will take."""
@@ -83,6 +86,8 @@ class PrefillBatch:
         if chunk.num_new_tokens < chunk.left <= num_new_tokens:
             self.unfinished.remove(chunk)
             self.finished.append(chunk)
+            if chunk.request.max_tokens > 1:
+                self.starting.append(chunk.request)
         chunk.num_new_tokens = num_new_tokens
 
     def is_backing_off(self, chunk: Chunk) -> bool:

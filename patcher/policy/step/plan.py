@@ -8,12 +8,13 @@ from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ..vllm_view.chunk import Chunk
+from ..vllm_view.decodes import measure_decodes, prefill_budget
+from ..vllm_view.release import Request, mark_shared_boundary
 from .admission import Admission
 from .batch import PrefillBatch
-from ..vllm_view.chunk import Chunk
-from ..vllm_view.release import Request, mark_shared_boundary
-from ..vllm_view.decodes import measure_decodes, prefill_budget
 from .parts import Parts
+from .planner import Planner
 from .reasons import Reason
 from .stats import StepRecord
 
@@ -26,15 +27,20 @@ class Start(NamedTuple):
     throttled: bool
     has_preempted: bool
     paused: Collection[Request]
-    now: float
 
 
 class Step:
     def __init__(
-        self, parts: Parts, prefilling: list[Request], start: Start, scheduled: dict[str, int]
+        self,
+        parts: Parts,
+        planner: Planner,
+        prefilling: list[Request],
+        start: Start,
+        scheduled: dict[str, int],
     ) -> None:
         """`scheduled` is vLLM's own tokens-by-request, which it fills as the step goes on."""
         self._parts = parts
+        self._planner = planner
         self._queue = parts.waiting.queue
         self._start = start
         self._scheduled = scheduled
@@ -56,7 +62,7 @@ class Step:
         self._queue.release_holds(batch)
         for chunk in running:
             if chunk.start < chunk.attempt.hit.awaited_until:
-                parts.cache.recount_waiters(chunk, self._queue.holds.values())
+                self._recount_waiters(chunk)
         parts.waiting.look_up_next()
         self._plan(batch)
 
@@ -102,14 +108,12 @@ class Step:
             if chunk.request.request_id not in self._scheduled:
                 reasons[chunk.request] = self._why_nothing(chunk)
         taken = self._taken()
-        num_prompts = batch.num_prompts(len(self._queue.lanes[-1]) + batch.num_admitted)
         for request, chunk in self._chunks.items():
             self._learn_from_answer(chunk)
             if request in self._queue:
                 self._queue.put(request)
             elif request.request_id in self._scheduled:
                 parts.cache.drop_needless_state(chunk)
-        partial = [r for r in self._holders() if r.is_prefill_chunk]
         record = StepRecord(
             batch.decodes,
             tuple(taken),
@@ -118,15 +122,12 @@ class Step:
             if self._start.throttled
             else tuple(c for r, c in self._chunks.items() if r in reasons),
             reasons,
-            tuple(map(batch.reason_for, range(parts.planner.num_lanes))),
+            tuple(map(batch.reason_for, range(self._planner.num_lanes))),
             batch.shortage,
             batch.closed,
             batch.target_s,
             batch.growth,
             tuple(batch.blocked),
-            num_prompts,
-            self._queue.work,
-            tuple(partial),
         )
         # Where no slot was free for anyone, the next in line is looked up when one is.
         if batch.finished and Reason.SLOTS not in batch.lane_reasons.values():
@@ -134,12 +135,19 @@ class Step:
         parts.cache.forget_expected()
         return record
 
+    def _recount_waiters(self, chunk: Chunk) -> None:
+        """A prompt is urgent only for those that still wait for its prefix."""
+        chunk.attempt.hit.awaited_until = 0
+        for hold in self._queue.holds.values():
+            if hold.lane and (awaited := hold.prefix) and awaited[0] is chunk.request:
+                self._parts.cache.wait_for(chunk, awaited[1], hold.lane[0][0])
+
     def _plan(self, batch: PrefillBatch) -> None:
         parts, self._batch = self._parts, batch
         unpausable = [chunk for chunk in batch.chunks if self._must_not_pause(chunk.request)]
         reserve = min(batch.budget, sum(chunk.next_size() for chunk in unpausable))
         batch.budget -= reserve
-        parts.planner.plan(batch, Admission(batch, parts), self._start.now)
+        self._planner.plan(batch, Admission(batch, parts))
         batch.budget += reserve
         for chunk in unpausable:
             batch.resize(chunk, chunk.num_new_tokens or min(batch.budget, chunk.next_size()))
@@ -202,7 +210,7 @@ class Step:
             return False
         if self._partial is None:
             self._partial = self._left_partial()
-        if not self._parts.planner.may_stay_partial(request, self._partial):
+        if not self._planner.may_stay_partial(request, self._partial):
             return False
         self._partial.append(request)
         return True

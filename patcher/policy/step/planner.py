@@ -4,51 +4,51 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from ..config import Config
+from ..vllm_view.release import Request
 from .admission import Admission
 from .batch import PrefillBatch
-from ..vllm_view.chunk import Chunk
-from ..vllm_view.release import Request
-from ..config import Config
+from .parts import AdmissionRules
 from .queue import Position, WaitingQueue
 from .stats import StepRecord
 
 
-class Planner(ABC):
+class Planner(AdmissionRules, ABC):
     # Replaced whole, between steps.
     config: Config
     # Requests in one lane of the queue are admitted strictly in order.
     num_lanes = 1
-    # Whether prompts that fit in the KV cache may pass one that does not.
-    lets_smaller_pass = False
+    queue: WaitingQueue
+    # Since the last step.
+    num_refused = 0
 
     @abstractmethod
     def position(self, request: Request) -> Position:
         """Where a waiting request belongs. Changes nothing."""
 
     @abstractmethod
-    def plan(self, batch: PrefillBatch, admission: Admission, now: float) -> None:
+    def plan(self, batch: PrefillBatch, admission: Admission) -> None:
         """Sizes the batch's chunks, and admits more."""
 
     @abstractmethod
-    def on_scheduled(self, output: Any, step: StepRecord | None, now: float) -> None:
+    def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
         """There is no record of a step in which no prompt was running or waiting."""
 
     @abstractmethod
-    def gauges(self, partial: Sequence[Request], queue: WaitingQueue) -> dict[str, float]: ...
+    def gauges(self, partial: Sequence[Request]) -> dict[str, float]: ...
 
     def counters(self) -> dict[str, float]:
         return {}
 
-    def refusal(self, request: Request, queue: WaitingQueue, now: float) -> float | None:
+    def refusal(self, request: Request) -> float | None:
+        """The seconds after which to retry, infinite if no wait helps, or None to accept."""
         return None
 
     def on_queued(self, request: Request, is_new: bool, now: float) -> None:
         """A request has arrived, or been preempted."""
         return None
 
-    def before_step(
-        self, queue: WaitingQueue, now: float
-    ) -> tuple[Collection[Request], list[Request]]:
+    def before_step(self) -> tuple[Collection[Request], list[Request]]:
         """The decodes that sit this step out, and the requests to preempt."""
         return (), []
 
@@ -56,18 +56,10 @@ class Planner(ABC):
         """A step begins in which no prompt is running or waiting."""
         return None
 
-    def steps_to_finish(self, chunk: Chunk, budget: int) -> float:
-        """How many steps the rest of a prompt will take, with that many tokens to a step."""
-        return chunk.left / max(1, budget)
-
-    def blocks_to_leave(self, request: Request, batch: PrefillBatch) -> float:
-        """How many KV blocks must still be free once the request is admitted."""
-        return 0.0
-
     def may_stay_partial(self, request: Request, others: Sequence[Request]) -> bool:
         """Whether one more prompt may be left part-way through, beside `others`."""
         return True
 
-    def on_output(self, output: object, now: float) -> None:
+    def on_output(self, output: object) -> None:
         """A step's output has come back."""
         return None

@@ -4,18 +4,16 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from ..vllm_view.chunk import Alignment
-from ..vllm_view.release import Release, Request, Scheduler
 from ..config import Config
-from ..server.outcomes import Outcomes, class_of
-from .parts import Parts
-from .planner import Planner
+from ..vllm_view.chunk import Alignment
 from ..vllm_view.prefix import PrefixCache
-from .reasons import Reason
+from ..vllm_view.release import Release, Request, Scheduler
 from ..vllm_view.state import RequestState, state_of
-from .stats import Stats
+from .parts import Parts
 from .plan import Start, Step
-from ..features.targets import read_asked
+from .planner import Planner
+from .reasons import Reason
+from .stats import Stats, StepRecord
 from .waiting import Waiting
 
 
@@ -29,9 +27,8 @@ class PrefillPolicy:
         waiting = Waiting(release, cache, planner.num_lanes, planner.position, self._on_queued)
         alignment = Alignment(scheduler, release)
         self._parts = Parts(scheduler, release, alignment, cache, waiting, planner)
-        self.queue = waiting.queue
+        self.queue = planner.queue = waiting.queue
         self.stats = Stats(waiting, release)
-        self.outcomes = Outcomes(planner.config)
         # Only inside `schedule()`: the decodes that sit it out, and its plan if it has prompts.
         self.paused: Collection[Request] = ()
         self._step: Step | None = None
@@ -47,7 +44,7 @@ class PrefillPolicy:
 
     def reconfigure(self, config: Config) -> None:
         parts = self._parts
-        self.planner.config = self.outcomes.config = config
+        self.planner.config = config
         self._parts = replace(parts, alignment=Alignment(parts.scheduler, parts.release))
         parts.waiting.queue.reorder_all()
 
@@ -55,26 +52,26 @@ class PrefillPolicy:
         """For a new request: None to accept it, or the seconds after which to try again."""
         if not self.planner.config.shed_late:
             return None
-        request.prefill_state = RequestState(self.clock(), read_asked(request))
+        state_of(request).arrived = self.planner.now = self.clock()
         self._parts.cache.look_up(request)
-        seconds = self.planner.refusal(request, self._parts.waiting.queue, self.clock())
-        if seconds is not None:
-            self.outcomes.totals[f"refusals/{class_of(request)}"] += 1
+        seconds = self.planner.refusal(request)
+        self.planner.num_refused += seconds is not None
         return seconds
 
     def before_step(self) -> list[Request]:
         """The requests to preempt."""
-        self.paused, victims = self.planner.before_step(self.queue, self.clock())
+        self.planner.now = self.clock()
+        self.paused, victims = self.planner.before_step()
         return victims
 
     def begin_step(
         self, token_budget: int, throttled: bool, has_preempted: bool, scheduled: dict[str, int]
     ) -> None:
-        parts, now = self._parts, self.clock()
+        parts = self._parts
         prefilling = [request for request in parts.scheduler.running if request.is_prefill_chunk]
         if prefilling or parts.waiting:
-            start = Start(token_budget, throttled, has_preempted, self.paused, now)
-            self._step = Step(parts, prefilling, start, scheduled)
+            start = Start(token_budget, throttled, has_preempted, self.paused)
+            self._step = Step(parts, self.planner, prefilling, start, scheduled)
         else:
             self.planner.on_decodes_alone(self.paused)
 
@@ -96,22 +93,22 @@ class PrefillPolicy:
         assert self._step
         return self._step.admits(request, computed, num_new_tokens)
 
-    def end_step(self, output: object) -> None:
+    def end_step(self, output: object) -> StepRecord | None:
         step, self._step, self.paused = self._step, None, ()
         record = step.finish() if step else None
         self.stats.record(record)
-        self.outcomes.on_scheduled(output, record)
-        self.planner.on_scheduled(output, record, self.clock())
+        self.planner.now = self.clock()
+        self.planner.on_scheduled(output, record)
+        return record
 
     def step_done(self, output: object) -> None:
-        now = self.clock()
-        self.outcomes.on_output(output, now)
-        self.planner.on_output(output, now)
+        self.planner.now = self.clock()
+        self.planner.on_output(output)
 
     def gauges(self) -> dict[str, float]:
         partial = [request for request in self._parts.scheduler.running if request.is_prefill_chunk]
         usual = {"slots_in_use": len(partial), "long_slots_in_use": 0.0}
-        return usual | self.planner.gauges(partial, self._parts.waiting.queue)
+        return usual | self.planner.gauges(partial)
 
     def has_no_reason_to_wait(self, request: Request) -> bool:
         """Neither one of vLLM's, nor a hold that the operator has asked for."""
@@ -121,7 +118,7 @@ class PrefillPolicy:
 
     def take_gains(self) -> dict[str, float]:
         """What the counters have gained since the last call."""
-        return self.stats.take_gains(self.planner.counters() | self.outcomes.totals)
+        return self.stats.take_gains(self.planner.counters())
 
     def take_metrics(self) -> dict[str, float]:
         return self.take_gains() | self.gauges()
@@ -134,5 +131,5 @@ class PrefillPolicy:
         state, now = state_of(request), self.clock()
         is_new = not state.is_known
         if is_new:
-            state.is_known, state.arrived, state.asked = True, now, read_asked(request)
+            state.is_known, state.arrived = True, now
         self.planner.on_queued(request, is_new, now)

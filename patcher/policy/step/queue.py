@@ -1,15 +1,17 @@
 """The waiting requests, kept in policy order so that a step never has to walk it."""
 
 import itertools
+import math
 from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .batch import PrefillBatch
 from ..vllm_view.release import Request
-from .reasons import Reason
 from ..vllm_view.state import Attempt, Key, attempt_of, state_of
+from .batch import PrefillBatch
+from .reasons import Reason
 
 Lane = list[tuple[Key, Request]]
 # Thousands that are released together go back over several steps, so that no step is slow.
@@ -19,7 +21,7 @@ _RELEASED_AT_ONCE = 16
 class Position(NamedTuple):
     key: Key
     lane: int = 0
-    # What the request adds to the queue's `work`.
+    # The seconds of work that it adds to the queue's backlog.
     work: float = 0.0
 
 
@@ -48,7 +50,8 @@ class WaitingQueue:
     ) -> None:
         self.lanes: list[Lane] = [[] for _ in range(num_lanes)]
         self.holds: dict[Hashable, Hold] = {}
-        self.work = 0.0
+        # By power of two.
+        self._work: defaultdict[int, float] = defaultdict(float)
         self._on_enter = on_enter
         self._position = position
         self._where: dict[Request, tuple[Lane, Position] | None] = {}
@@ -89,6 +92,15 @@ class WaitingQueue:
     def __contains__(self, request: Request) -> bool:
         return request in self._where
 
+    def work_up_to(self, most: float) -> float:
+        """The work of all requests whose own is about `most` or less."""
+        size = math.frexp(min(most, 1e300))[1]
+        return max(0.0, sum([work for own, work in self._work.items() if own <= size]))
+
+    def position_of(self, request: Request) -> Position:
+        where = self._where[request]
+        return where[1] if where else self._position(request)
+
     def give_place(self, request: Request) -> None:
         attempt_of(request).place = next(self._places)
 
@@ -96,7 +108,7 @@ class WaitingQueue:
         """Takes a request out of its lane, for the batch. It still counts as waiting."""
         if (where := self._where.get(request)) is not None:
             lane, position = where
-            self.work -= position.work
+            self._work[math.frexp(position.work)[1]] -= position.work
             del lane[bisect_left(lane, (position.key,))]
         self._where[request] = None
 
@@ -109,19 +121,22 @@ class WaitingQueue:
         else:
             hold = self.holds.setdefault(hold.name, hold)
             lane, hold.is_over = hold.lane, False
+        self._insert(request, lane, position)
+
+    def _insert(self, request: Request, lane: Lane, position: Position) -> None:
         insort(lane, (position.key, request))
         self._where[request] = (lane, position)
-        self.work += position.work
-
-    def reorder(self, request: Request) -> None:
-        """Follows a change of key. A held request gets its new one when it is released."""
-        where = self._where.get(request)
-        if where is not None and where[0] is self.lanes[where[1].lane]:
-            self.put(request)
+        self._work[math.frexp(position.work)[1]] += position.work
 
     def reorder_all(self) -> None:
-        for request in list(self._where):
-            self.put(request)
+        """Holds are given up, and found again as their requests come up."""
+        self.holds.clear()
+        self._work.clear()
+        for lane in self.lanes:
+            lane.clear()
+        placed = [(self._position(r), r) for r, where in self._where.items() if where]
+        for position, request in sorted(placed):
+            self._insert(request, self.lanes[position.lane], position)
 
     def release_holds(self, batch: PrefillBatch, only: Reason | None = None) -> None:
         for hold in list(self.holds.values()):

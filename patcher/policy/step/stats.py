@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ..vllm_view.chunk import Chunk
-from ..vllm_view.release import Release, Request
 from ..vllm_view.decodes import Decodes
+from ..vllm_view.release import Release, Request
 from .queue import Lane
 from .reasons import Growth, Reason
 from .waiting import Waiting
@@ -25,15 +25,11 @@ class StepRecord(NamedTuple):
     lane_reasons: tuple[Reason, ...]
     shortage: Reason
     closed: Reason | None
-    # The time that the step was to keep to, or 0, and why it does not.
+    # The time that the step was to keep to, and why it does not.
     target_s: float
     growth: Growth | None
     # Those that found no KV room or no sequence.
     blocked: tuple[Request, ...]
-    # The prompts that could have run, the queue's work, and those left part-way through.
-    num_prompts: int
-    queued_work: float
-    partial: tuple[Request, ...]
 
 
 class Stats:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from ..vllm_view.release import Release, Request, holds_blocks
 from ..vllm_view.prefix import PrefixCache
-from .queue import Position, WaitingQueue
+from ..vllm_view.release import Release, Request, holds_blocks
 from ..vllm_view.state import attempt_of
+from .queue import Position, WaitingQueue
 
 
 class Waiting:

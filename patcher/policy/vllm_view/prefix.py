@@ -1,14 +1,12 @@
 """Cache hits and shared prefixes. No question here counts in vLLM's hit metrics."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from .chunk import Chunk
-from ..closed_loop import STOCK_BUDGET
-from .release import Release, Request, Scheduler, longest_readable_hit
 from .host_tier import HostTier
-from ..step.queue import Hold
+from .release import Release, Request, Scheduler, longest_readable_hit
 from .state import Key, attempt_of
 
 
@@ -110,10 +108,8 @@ class PrefixCache:
         end = request.num_computed_tokens
         if not self._state_groups or end != chunk.start + chunk.num_new_tokens:
             return
-        if (
-            chunk.num_new_tokens < chunk.usable
-            and end // STOCK_BUDGET == chunk.start // STOCK_BUDGET
-        ):
+        budget = self._scheduler.max_num_scheduled_tokens
+        if chunk.num_new_tokens < chunk.usable and end // budget == chunk.start // budget:
             for group in self._state_groups:
                 if end % group.block_size == 0:
                     block = group.req_to_blocks[request.request_id][end // group.block_size - 1]
@@ -125,13 +121,6 @@ class PrefixCache:
         hit = chunk.attempt.hit
         hit.awaited_by = min(key, hit.awaited_by) if chunk.start < hit.awaited_until else key
         hit.awaited_until = max(position, hit.awaited_until)
-
-    def recount_waiters(self, chunk: Chunk, holds: Iterable[Hold]) -> None:
-        """A prompt is urgent only for those that still wait for it."""
-        chunk.attempt.hit.awaited_until = 0
-        for hold in holds:
-            if hold.lane and (awaited := hold.prefix) and awaited[0] is chunk.request:
-                self.wait_for(chunk, awaited[1], hold.lane[0][0])
 
     def blocks_needed(self, request: Request) -> int:
         """Free blocks that the whole prompt takes. A hit saves only blocks already in use."""

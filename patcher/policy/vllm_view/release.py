@@ -91,7 +91,9 @@ class Release:
         self.other_queues: list[Any] = []
         # Older releases put whatever they skip here. Newer ones put it back in `waiting`.
         self.skipped_queue: Any = getattr(scheduler, "skipped_waiting", ())
-        self.hash_size: int = scheduler.kv_cache_manager.block_pool.hash_block_size
+        self.pipeline_stages: int = scheduler.vllm_config.parallel_config.pipeline_parallel_size
+        self.pool: Any = scheduler.kv_cache_manager.block_pool
+        self.hash_size: int = self.pool.hash_block_size
         coordinator = scheduler.kv_cache_manager.coordinator
         groups = coordinator.single_type_managers
         kinds = [type(group).__name__ for group in groups]
@@ -113,6 +115,13 @@ class Release:
         )
         self._count_blocks = coordinator.get_num_blocks_to_allocate
         self._count_parameters = frozenset(inspect.signature(self._count_blocks).parameters)
+
+    def encoder_tokens(self, output: Any) -> int:
+        requests = self._scheduler.requests
+        inputs = output.scheduled_encoder_inputs.items()
+        return sum(
+            [requests[name].mm_features[i].mm_position.length for name, at in inputs for i in at]
+        )
 
     def put_back(self, requests: list[Request]) -> None:
         self._scheduler.waiting.prepend_requests(requests)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from .release import Release, Request, Scheduler
 from .decodes import Decodes
+from .release import Release, Request, Scheduler
 
 
 class Room:

@@ -1,7 +1,7 @@
 """What the policy knows of a request. Each part is written by the one module that it names."""
 
+import math
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from .release import Request
@@ -29,7 +29,7 @@ class Hit:
 
 @dataclass(slots=True)
 class Retry:
-    """Owned by `step`: what vLLM's answers to earlier offers have taught."""
+    """Owned by `plan`: what vLLM's answers to earlier offers have taught."""
 
     # Blocks that vLLM turned out to need beyond the policy's own count.
     extra_blocks: int = 0
@@ -59,24 +59,18 @@ class Attempt:
     turn: Turn = field(default_factory=Turn)
 
 
-class Age(IntEnum):
-    FRESH = 0
-    # It has waited longer than stock's unluckiest prompt: only small ones may still pass it.
-    AGED = 1
-    # Nothing may take what it waits for.
-    OVERDUE = 2
-
-
 @dataclass(slots=True)
 class Wait:
-    """Owned by `ordering` and `lineup`. A preemption does not make a prompt young again."""
+    """Owned by `adaptive`. A preemption does not make a prompt young again."""
 
     since: float = 0.0
-    # How long the ageing clock had been stopped by then.
-    stopped_before: float = 0.0
-    age: Age = Age.FRESH
-    # It can no longer meet its TTFT target.
-    is_late: bool = False
+    # Where its work began, and how many tokens that was.
+    came_with: tuple[int, int] = (0, 1)
+    # The work that was waiting in prompts no longer than it, as a multiple of its own.
+    behind: float = 0.0
+    # When it starts to age, and when nobody may take what it waits for any more.
+    start: float = 0.0
+    deadline: float = math.inf
 
 
 class Asked(NamedTuple):
@@ -89,11 +83,11 @@ class Asked(NamedTuple):
 
 @dataclass(slots=True)
 class RequestState:
-    # Set once, by `hooks`.
+    # Set once.
     arrived: float = 0.0
-    asked: Asked = field(default_factory=Asked)
+    asked: Asked | None = None
     is_known: bool = False
-    # Owned by `lineup`: a cold prompt that waits for room beside the cached sessions.
+    # Owned by `holding`: a cold prompt that waits for room beside the cached sessions.
     is_held: bool = False
     attempt: Attempt = field(default_factory=Attempt)
     wait: Wait = field(default_factory=Wait)
@@ -112,6 +106,7 @@ def attempt_of(request: Request) -> Attempt:
     return state_of(request).attempt
 
 
-def tokens_left(request: Request) -> int:
-    """What a waiting request has to compute after its cache hit."""
-    return max(1, request.num_tokens - state_of(request).attempt.hit.cached)
+def stretch_left(request: Request) -> tuple[int, int]:
+    """Where a request's work starts, after its cache hit, and how many tokens it is."""
+    start = request.num_computed_tokens or state_of(request).attempt.hit.cached
+    return start, max(1, request.num_tokens - start)
