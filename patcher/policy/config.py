@@ -42,8 +42,8 @@ class Config:
         if policy == "slots":
             usual = int(scheduler.max_model_len * _DEFAULT_LONG_SHARE)
             threshold = knobs.long_prompt_tokens or usual
-        ours = {name: getattr(knobs, name) or 0 for name in off_values("slots", "adaptive")}
-        del ours["prefill_policy"]
+        names = off_values("slots", "adaptive").keys() - {"prefill_policy"}
+        ours: dict[str, Any] = {name: getattr(knobs, name) or 0 for name in names}
         return Config(
             policy,
             knobs.policy == "priority",
