@@ -80,7 +80,7 @@ def test_the_prefix_cache_follows_the_trace(simulator, tmp_path, machine, hit):
 
 
 def test_runs_are_deterministic_and_adaptive_keeps_its_target(simulator):
-    job = job_for(load_trace("mixed").select(0, 60), REFERENCE, resolve({}, {}, "adaptive"))
+    job = job_for(load_trace("mixed").select(0, 60), REFERENCE, parse_setting("TARGET_ITL_MS=50"))
     first, second = simulator.run_all([job, job])
     assert first.results == second.results
     gaps = sorted(gap for result in first.results for gap in result.gaps_s)
