@@ -4,18 +4,23 @@ from ..vllm_view.state import Wait
 from .step_time import Price
 
 # A prompt lets those pass that arrive within this many times the work that it has left.
-_AGEING = 10
+_AGEING = 30
 # But none that arrives after its deadline, which is this long and this many times its work away.
 _PATIENCE_S, _PATIENCE = 1.0, 6
-# Both count from later by this many times the work of the waiting prompts that are no longer than
+# Both count from later by this many times the work of the prompts in hand that are no longer than
 # it. It would wait for those under any order, so that wait gives it no claim on shorter ones.
-_BEHIND = 2
+_BEHIND = 1.5
 
 
 def set_times(wait: Wait, price: Price) -> None:
     work_s = price.of(*wait.came_with)
     wait.start = wait.since + _BEHIND * wait.behind * work_s
     wait.deadline = wait.start + _PATIENCE_S + _PATIENCE * work_s
+
+
+def half_way(wait: Wait) -> float:
+    """Steps are paced to end a prompt by then, so that few reach their deadline."""
+    return (wait.since + wait.deadline) / 2
 
 
 def turn(wait: Wait, work_left_s: float) -> float:

@@ -139,7 +139,9 @@ class Adaptive(Planner):
         wait = state_of(request).wait
         wait.since, wait.came_with = now, stretch_left(request)
         work_s = self._work_left(request)
-        wait.behind = self.queue.work_up_to(work_s) / work_s
+        running = [self._work_left(r) for r in self._last_step.partial] if self._last_step else []
+        ahead_s = self.queue.work_up_to(work_s) + sum([s for s in running if s <= work_s])
+        wait.behind = ahead_s / work_s
         self._set_times(request)
 
     def _set_times(self, request: Request) -> None:
@@ -176,7 +178,7 @@ class Adaptive(Planner):
         return min(key, hit.awaited_by) if chunk.start < hit.awaited_until else key
 
     def _urgency(self, batch: PrefillBatch) -> float:
-        """The largest share of the time to a deadline that the work up to that prompt takes."""
+        """The largest share of a prompt's time that the work up to and with its own takes."""
         prompts = [(self.position(chunk.request), chunk.request) for chunk in batch.running]
         if not (self._last_step and self._last_step.blocked):  # larger steps make no room
             waiting = self.queue.lanes[MAIN][: min(MOST_LOOKED_AT, batch.free_sequences)]
@@ -185,9 +187,12 @@ class Adaptive(Planner):
         for position, request in sorted(prompts):
             if position.work:
                 work_s += position.work
-                left_s = state_of(request).wait.deadline - self.now
-                urgency = max(urgency, work_s / max(left_s, work_s))
+                urgency = max(urgency, work_s / max(self._time_left_s(request, work_s), work_s))
         return urgency
+
+    def _time_left_s(self, request: Request, work_s: float) -> float:
+        """`work_s` is what must be done before the prompt ends."""
+        return order.half_way(state_of(request).wait) - self.now
 
     def _next(
         self, batch: PrefillBatch, admission: Admission, pending: dict[Chunk, Key]

@@ -13,12 +13,12 @@ from .step_time import SAME, StepTimeModel, Work
 _FOR_SMALL_STEPS = 1.1
 # With nobody decoding it only helps the next arrival. Steps aim as far under a target, for noise.
 MARGIN = 0.02
-# A target is the operator's word, and is worth more.
+# A target is the operator's word, and is worth more, until a prompt is late.
 _FOR_THE_TARGET = 1.3
-# A pause of this many of the decodes' own steps goes unnoticed, and a deadline is worth one more.
+# A pause of this many of the decodes' own steps goes unnoticed.
 _FREE_STEPS = 2
 # Growth for a deadline ends when it could save no more than this share of a step.
-_LEAST_OVERHEAD = 0.05
+_LEAST_OVERHEAD = 0.1
 # A smaller chunk costs more in bookkeeping than it does work.
 _LEAST_CHUNK = 32
 # Sizes are tried this far apart, and none more than twice that beyond the largest ever timed.
@@ -64,26 +64,25 @@ def step_limit(
         options.append((seconds, work_s, (everyone * seconds - slowed) / work_s))
     least = min([cost for _, _, cost in options])
 
-    def shortest_s(factor: float) -> float:
-        return next(seconds for seconds, _, cost in options if cost <= factor * least)
-
     if not waiters.decodes:
-        return Limit(shortest_s(1 + MARGIN))
-    usual_s, growth = max(shortest_s(_FOR_SMALL_STEPS), _FREE_STEPS * alone_s), None
-    target_s = (1 - MARGIN) * waiters.target_s
-    if waiters.fills or target_s < usual_s:
-        usual_s = max(target_s, shortest_s(_FOR_THE_TARGET))
-        growth = Growth.UNREACHABLE if options[0][0] > target_s else Growth.THROUGHPUT
-    needless_s = model.for_decodes(decodes)
-    for seconds, work_s, _ in options:
-        is_efficient = seconds - work_s - needless_s <= _LEAST_OVERHEAD * seconds
-        if work_s >= waiters.urgency * seconds or (
-            is_efficient and seconds >= (_FREE_STEPS + 1) * alone_s
-        ):
-            break
-    if seconds > usual_s and not waiters.fills:
-        usual_s, growth = seconds, Growth.WAIT
-    return Limit(usual_s, growth if usual_s > waiters.target_s else None)
+        asked_s = waiters.target_s if waiters.target_s < math.inf else 0.0
+        return Limit(max(asked_s, _shortest_s(options, (1 + MARGIN) * least, unit)))
+    usual_s = max(_shortest_s(options, _FOR_SMALL_STEPS * least, unit), _FREE_STEPS * alone_s)
+    if not waiters.fills:
+        needed_s = model.for_decodes(decodes)
+        for seconds, work_s, _ in options:
+            if work_s >= min(waiters.urgency * seconds, (1 - _LEAST_OVERHEAD) * seconds - needed_s):
+                break
+        usual_s = max(usual_s, seconds)
+    if not waiters.fills and usual_s <= waiters.target_s:
+        return Limit(usual_s)
+    is_late = waiters.urgency >= 1
+    least_s = _shortest_s(options, (_FOR_SMALL_STEPS if is_late else _FOR_THE_TARGET) * least, unit)
+    if least_s <= waiters.target_s:
+        return Limit((1 - MARGIN) * waiters.target_s)
+    if options[0][0] > waiters.target_s:
+        return Limit(least_s, Growth.UNREACHABLE)
+    return Limit(least_s, Growth.WAIT if is_late else Growth.THROUGHPUT)
 
 
 def least_size(chunk: Chunk) -> int:
@@ -110,6 +109,15 @@ def size_chunk(model: StepTimeModel, chunk: Chunk, budget: int, work: Work, limi
 def encoder_tokens(chunk: Chunk, tokens: int) -> int:
     """An image goes through its encoder whole, in the step that reaches its first token."""
     return sum([length for offset, length in _images(chunk) if offset < tokens])
+
+
+def _shortest_s(options: list[tuple[float, float, float]], most: float, unit: int) -> float:
+    """The shortest step that costs no more, between two options if chunks can end anywhere."""
+    at = next(at for at, (_, _, cost) in enumerate(options) if cost <= most)
+    (before_s, _, before), (seconds, _, cost) = options[at - 1], options[at]
+    if not at or unit > 1:
+        return seconds
+    return seconds - (seconds - before_s) * (most - cost) / (before - cost)
 
 
 def _sizes(unit: int, budget: int) -> Iterator[int]:

@@ -18,8 +18,8 @@ from .regression import fit
 # fall, as when a step already reads every expert.
 _KNOTS = (0, *(2**power for power in range(3, 13)))
 _STRETCHES = tuple(pairwise((*_KNOTS, math.inf)))
-# For each of `Work.terms`, an amount that would be costly if it filled a step.
-_FILLS_A_STEP = (1, 1, 16, 2e6, 1e5, 1e5, 1024)
+# For each of `Work.terms`, and for tokens, an amount that would be costly if it filled a step.
+_FILLS_A_STEP = (1, 1, 16, 2e6, 1e5, 1e5, 1024, 512)
 # How much samples must say to make a term that costly, or to bend the curve. So one pause cannot
 # price a size out of being retried, and sizes never timed continue the line of those that were.
 _DOUBT = 0.01
@@ -94,7 +94,7 @@ class StepTimeModel:
         self.budget = budget
         self.largest_prefill = 0
         self.price = _FIRST_GUESS
-        width = len(_FILLS_A_STEP) + len(_KNOTS)
+        width = len(_DOUBTS)
         # By power of two of prefill tokens. A row is a sample's features and time, over its time.
         self._rows = np.zeros((_SIZES, _MOST_SAMPLES_OF_A_SIZE, width + 1))
         self._taken_at = np.zeros((_SIZES, _MOST_SAMPLES_OF_A_SIZE))
@@ -195,9 +195,10 @@ class StepTimeModel:
 
 
 def _doubts() -> np.ndarray:
-    """As rows of samples that say zero: one for each term, and one for the bend at each knot."""
-    terms = len(_FILLS_A_STEP)
-    rows = np.diag([*_FILLS_A_STEP, 1, *_KNOTS[1:]])
+    """As samples that say zero: one for each term, for the last slope, and for each bend."""
+    terms = len(_FILLS_A_STEP) - 1
+    rows = np.diag([*_FILLS_A_STEP[:-1], 0, *_KNOTS[1:]])
+    rows[terms, -1] = _FILLS_A_STEP[-1]
     for at, knot in enumerate(_KNOTS[1:], terms + 1):
         rows[at, at - 1] = -knot
     return np.asarray(_DOUBT * rows.T @ rows)

@@ -71,6 +71,14 @@ class WithShares(Adaptive):
             if own_s > self._price.of(*wait.came_with):
                 wait.start, wait.deadline = wait.start + shift_s, wait.deadline + shift_s
 
+    def _time_left_s(self, request: Request, work_s: float) -> float:
+        """Steps hurry for a target only while it can still be met."""
+        usual_s = super()._time_left_s(request, work_s)
+        if not (self._unusual or self.config.target_ttft_ms):
+            return usual_s
+        left_s = state_of(request).arrived + ttft_target_s(request, self.config) - self.now
+        return left_s if work_s < left_s < usual_s else usual_s
+
     def _admit_next(
         self, batch: PrefillBatch, admission: Admission, before: Key | None
     ) -> Chunk | None:

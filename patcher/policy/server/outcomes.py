@@ -1,4 +1,4 @@
-"""A policy that also sets each request's latencies, as the engine sees them, against its targets."""
+"""Sets each request's latencies, as the engine sees them, against its targets."""
 
 import math
 from bisect import bisect_left

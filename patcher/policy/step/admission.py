@@ -16,6 +16,8 @@ ANY_LENGTH = math.inf
 # However deep the queue, a step looks at only so many of its first requests. A plan moves four
 # times as many beyond those that it admits, and seeks one that fits behind a quarter as many.
 MOST_LOOKED_AT = 16
+# A prompt that could not start is tried at least this often: some causes end unannounced.
+RETRY_STEPS = 8
 
 
 class Admission:
@@ -35,6 +37,8 @@ class Admission:
         self._finished_seen = 0
         for chunk in batch.chunks:
             self._keep_prefix_for_next(chunk)
+        if hold := self.queue.holds.get(Reason.KV_ROOM):
+            batch.blocked += [request for _, request in hold.lane if request not in batch.blocked]
 
     def admit_next(self, limits: Sequence[float], before: Key | None = None) -> Chunk | None:
         """Adds the next request that may start now, if its key is `before` that one.
@@ -91,7 +95,7 @@ class Admission:
         batch.blocked.append(request)
         chunk.attempt.lacked_room = True
         if self._may_be_passed(request, blocks):
-            self._pass_over(request, Hold(Reason.KV_ROOM, Reason.KV_ROOM, lambda _: False))
+            self._pass_over(request, self._room_hold(request))
         else:
             batch.closed = Reason.KV_ROOM
         return False
@@ -100,9 +104,20 @@ class Admission:
         batch = self._batch
         if not self._rules.lets_smaller_pass or len(batch.blocked) > MOST_LOOKED_AT // 4:
             return False
-        if len(self.queue) <= batch.num_admitted + len(batch.blocked):
-            return False  # nobody is left to pass it
         return not self._is_overdue(request) or batch.room.keep_for(request, blocks)
+
+    def _room_hold(self, request: Request) -> Hold:
+        """Spares a full KV cache the same prompts in every step."""
+        batch, free_blocks = self._batch, self._release.pool.get_num_free_blocks
+        if self._is_overdue(request) or batch.chunks or not batch.decodes.requests:
+            return Hold(None, Reason.KV_ROOM, lambda _: False)
+        free, sequences, last = free_blocks(), batch.free_sequences, batch.step_number + RETRY_STEPS
+
+        def applies(later: PrefillBatch) -> bool:
+            is_alike = later.free_sequences == sequences and free_blocks() <= free
+            return is_alike and later.step_number < last and not later.running
+
+        return Hold(Reason.KV_ROOM, Reason.KV_ROOM, applies)
 
     def _is_overdue(self, request: Request) -> bool:
         return state_of(request).wait.deadline < self._rules.now

@@ -11,14 +11,12 @@ from typing import NamedTuple
 from ..vllm_view.chunk import Chunk
 from ..vllm_view.decodes import measure_decodes, prefill_budget
 from ..vllm_view.release import Request, mark_shared_boundary
-from .admission import Admission
+from .admission import RETRY_STEPS, Admission
 from .batch import PrefillBatch
 from .parts import Parts
 from .planner import Planner
 from .reasons import Reason
 from .stats import StepRecord
-
-_LONGEST_BACKOFF_STEPS = 8
 
 
 class Start(NamedTuple):
@@ -128,6 +126,7 @@ class Step:
             batch.target_s,
             batch.growth,
             tuple(batch.blocked),
+            [request for request in self._holders() if request.is_prefill_chunk],
         )
         # Where no slot was free for anyone, the next in line is looked up when one is.
         if batch.finished and Reason.SLOTS not in batch.lane_reasons.values():
@@ -255,7 +254,7 @@ class Step:
         elif chunk.num_new_tokens and (
             chunk.running or (request in self._offered and request not in self._answered)
         ):
-            retry.backoff_steps = min(2 * retry.backoff_steps or 1, _LONGEST_BACKOFF_STEPS)
+            retry.backoff_steps = min(2 * retry.backoff_steps or 1, RETRY_STEPS)
             retry.not_before_step = self._batch.step_number + 1 + retry.backoff_steps
 
 

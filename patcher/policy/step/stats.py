@@ -30,6 +30,8 @@ class StepRecord(NamedTuple):
     growth: Growth | None
     # Those that found no KV room or no sequence.
     blocked: tuple[Request, ...]
+    # Those left part-way through their prompt.
+    partial: list[Request]
 
 
 class Stats:

@@ -1,1 +1,1 @@
-"""What the policy reads of vLLM: requests, KV room, cache hits, alignment, and each release's ways."""
+"""What the policy reads of vLLM: requests, KV room, cache hits, alignment, releases."""

@@ -209,11 +209,3 @@ def mark_shared_boundary(request: Any, start: int, position: int) -> None:
     boundary = getattr(request, "shared_prefix_boundary", None)
     if boundary is not None and boundary <= start < position:
         request.shared_prefix_boundary = position
-
-
-def has_cache_aware_window(vllm_config: Any) -> bool:
-    return bool(getattr(vllm_config.scheduler_config, "cache_aware_admission_window", 0))
-
-
-def has_bounded_replay(vllm_config: Any) -> bool:
-    return bool(getattr(vllm_config.cache_config, "swa_bounded_replay", False))

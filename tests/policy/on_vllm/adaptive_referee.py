@@ -1,4 +1,4 @@
-"""The rules of `adaptive`: its order, its target, and what an overdue prompt may count on.
+"""The rules of `adaptive`: its order, its steps' size, and what an overdue prompt may count on.
 
 The policy acts on times that it has learned, and the referee on the true cost model. So a rule
 is judged wherever it holds for any estimate within `ERROR` of the truth.
@@ -7,13 +7,16 @@ is judged wherever it holds for any estimate within `ERROR` of the truth.
 import math
 from itertools import permutations
 
-from .ages import DOUBLING_DEPTHS, ERROR, SMALL_WORK, Ages, is_interrupted, work
 from .referee import Referee
 from .scenarios import LEAST_TARGET_MS
 from .search import excuse
+from .turns import Turns
 
+# How far the policy's learned times may be from the true ones.
+ERROR = 1.5
 # The policy's constants, stated again so that a change to one is noticed.
 STRETCH, LEAST_CHUNK, MOST_BLOCKED = 1.1, 32, 4
+FREE_STEPS, FOR_SMALL_STEPS = 2, 1.1
 STEPS_TO_LEARN = 5
 
 
@@ -21,14 +24,12 @@ class AdaptiveReferee(Referee):
     def __init__(self, scenario, server, tally):
         super().__init__(scenario, server, tally, "adaptive")
         self.least_chunk = self.block if scenario.shape.hybrid else LEAST_CHUNK
-        self.has_deadlines = scenario.ttft_ms or any(a.ttft_ms for a in scenario.arrivals)
-        self.ages = Ages(scenario, self.step)
+        self.turns = Turns(scenario, self.step)
         self.prefill_sizes = []
 
     def check_policy(self):
         step = self.step
-        self.ages.advance(held=list(filter(self.may_be_held, step.was_waiting)))
-        self.ages.note_pile([r for r in step.prompts if not self.is_flex(r)], self.is_next)
+        self.turns.note_arrivals()
         self.grown = any(
             name.startswith("grown_steps/") for name in self.server.policy.take_metrics()
         )
@@ -37,7 +38,7 @@ class AdaptiveReferee(Referee):
             self.check_overdue_room()
             self.check_use_of_the_step()
             self.check_target()
-        self.ages.stuck = [r for r in step.waiting if not self.could_start(r)]
+            self.check_size()
         if step.chunks:
             self.prefill_sizes.append(self.size())
 
@@ -63,25 +64,17 @@ class AdaptiveReferee(Referee):
 
     def goes_first(self, request, other):
         """The rule by which it surely does, if there is one."""
-        step, ages = self.step, self.ages
         if self.is_flex(request) != self.is_flex(other):
             return self.is_flex(other) and "order: flex last"
         if request.priority != other.priority:
             return request.priority < other.priority and "order: priority"
-        if self.is_flex(request):
+        if self.arrival(request).ttft_ms or self.arrival(other).ttft_ms:
             return None
-        if ages.is_overdue(request) and request.arrival_time < other.arrival_time:
+        if self.is_flex(request) and self.scenario.cold_wait_s:
+            return None  # flex work is promised no wait
+        if self.turns.is_overdue_on_arrival_of(request, other):
             return "overdue: passed"
-        if ages.may_be_overdue(other) or self.has_deadlines:
-            return None
-        most = SMALL_WORK if ages.may_be_aged(other) else math.inf
-        start = max(step.starts.get(other, 0), step.prompts[other])
-        has_less = all(
-            work(step.least_hit[request], request.num_tokens, depth)
-            < min(most, work(start, other.num_tokens, depth))
-            for depth in DOUBLING_DEPTHS
-        )
-        return has_less and "order: least work"
+        return self.turns.goes_first(request, other) and "order: least work"
 
     def check_overdue_room(self):
         """Those that pass it leave it room to start once the earlier requests have ended."""
@@ -104,7 +97,7 @@ class AdaptiveReferee(Referee):
             self.require(step.chunks, "use: a prompt that fits was left waiting", *self.upsets)
         if self.dense and partial and step.idle >= LEAST_CHUNK:
             self.require(
-                step.seconds >= self.shortest_target_s() / ERROR,
+                step.seconds >= self.shortest_step_s() / ERROR,
                 "use: budget and time both idled",
                 *self.upsets,
                 self.no_larger_step_was_timed,
@@ -116,24 +109,58 @@ class AdaptiveReferee(Referee):
             self.require(
                 step.seconds <= STRETCH * target_s or self.size()[0] <= self.least_chunk,
                 "target: missed",
-                self.it_is_out_of_reach_and_counted,
-                self.it_gave_way_and_counted,
+                self.keeping_it_cost_too_much_and_counted,
+                self.kv_room_ran_out_and_counted,
                 self.its_size_was_new,
             )
 
-    @excuse(cap=0.6)
-    def it_is_out_of_reach_and_counted(self):
-        """The least chunk alone would miss it, so the prompts get half of the step."""
+    def check_size(self):
+        """With no target, a step ends where a larger one would do little more for its time."""
         step = self.step
-        decodes = [r for r in step.due if r in step.tokens]
-        tokens = [*(step.tokens[r] for r in decodes), self.least_chunk]
-        context = [*(step.starts[r] for r in decodes), max(step.starts[r] for r in step.chunks)]
-        cheapest_s = self.scenario.cost.step_seconds(tokens, context)
-        return self.grown and cheapest_s > max(self.target_s(), step.seconds / (2 * ERROR))
+        if step.chunks and step.due and not self.scenario.target_ms:
+            alone_s = self.seconds_with(0)
+            fixed_s = alone_s - self.scenario.cost.weight_read_ms / 1000
+            most_s = max(FREE_STEPS * alone_s, fixed_s / (1 - 1 / FOR_SMALL_STEPS))
+            self.require(
+                step.seconds <= ERROR**2 * most_s or self.size()[0] <= self.least_chunk,
+                "size: larger than pays",
+                self.its_size_was_new,
+                self.kv_room_was_short,
+            )
+
+    @excuse(cap=0.6)
+    def keeping_it_cost_too_much_and_counted(self):
+        """By the true times, even with every prompt in hand counted as waiting."""
+        step, target_s = self.step, self.target_s() / self.scenario.stages
+        decodes, everyone = len(step.decodes), len(step.decodes) + len(step.prompts)
+        alone_s = self.seconds_with(0)
+
+        def cost(tokens):
+            return (everyone * self.seconds_with(tokens) - decodes * alone_s) / tokens
+
+        sizes = range(self.least_chunk, self.scenario.budget + 1, self.least_chunk)
+        kept = [cost(n) for n in sizes if self.seconds_with(n) <= target_s]
+        return self.grown and min(kept, default=math.inf) > min(map(cost, sizes)) * 1.05
 
     @excuse(cap=0.05)
-    def it_gave_way_and_counted(self):
-        return self.grown
+    def kv_room_ran_out_and_counted(self):
+        return self.grown and self.kv_room_was_short()
+
+    @excuse(cap=0.05)
+    def kv_room_was_short(self):
+        """The decodes could grow into the blocks that the prompts still need."""
+        running = self.scheduler.running
+        to_come = sum(r.num_prompt_tokens + r.max_tokens - r.num_computed_tokens for r in running)
+        groups = 1 if self.dense else 2
+        return groups * (self.blocks(to_come) + 2 * len(running)) > self.server.free_blocks()
+
+    def seconds_with(self, tokens):
+        """The true time of this step's decodes, beside a chunk of that size."""
+        step = self.step
+        decodes = [r for r in step.due if r in step.tokens]
+        start = max((step.starts[r] for r in step.chunks), default=0) * bool(tokens)
+        sizes, context = [step.tokens[r] for r in decodes], [step.starts[r] for r in decodes]
+        return self.scenario.cost.step_seconds([*sizes, tokens], [*context, start])
 
     @excuse(cap=0.04)
     def its_size_was_new(self):
@@ -162,25 +189,18 @@ class AdaptiveReferee(Referee):
         decodes = [r for r in step.due if r in step.tokens and not self.is_flex(r)]
         return min((self.asked_s(r) for r in decodes if self.rank(r) <= best), default=math.inf)
 
-    def shortest_target_s(self):
+    def shortest_step_s(self):
         """The modelled clock runs a pipeline's steps in turn, so this is a lower limit."""
-        asked = map(self.asked_s, (*self.step.decodes, *self.step.chunks))
-        return min([self.scenario.target_ms / 1000, *asked]) / self.scenario.stages
+        step = self.step
+        targets = [self.asked_s(r) / self.scenario.stages for r in (*step.decodes, *step.chunks)]
+        if self.scenario.target_ms and self.target_s() < math.inf:
+            return min(targets)
+        return min([FREE_STEPS * self.seconds_with(0), *targets])
 
     def asked_s(self, request):
         asked_ms = self.arrival(request).itl_ms
         ms = max(asked_ms, LEAST_TARGET_MS) if asked_ms else self.scenario.target_ms
-        return ms / 1000
-
-    def is_next(self, request):
-        """Whether, once overdue, it surely runs or heads the queue."""
-        step = self.step
-        if self.scenario.cold_wait_s or is_interrupted(request):
-            return False  # its wait may have begun later than another's
-        return request in step.was_running or (
-            request.priority == min(r.priority for r in step.was_waiting)
-            and not self.awaits_a_prefix(request)
-        )
+        return (ms or math.inf) / 1000
 
     def could_start(self, request, a_sequence_was_free=False):
         """Whether nothing but the order and the step's size can have kept it waiting."""
@@ -197,7 +217,7 @@ class AdaptiveReferee(Referee):
             getattr(request, "num_stale_output_tokens", 0)
             or request in too_large
             or len(too_large) > MOST_BLOCKED
-            or any(map(self.ages.may_be_overdue, too_large))
+            or any(map(self.turns.may_be_overdue, too_large))
         )
 
     def fits(self, request):

@@ -3,13 +3,10 @@
 import json
 import math
 from pathlib import Path
-from statistics import fmean
 
 from vllm.pooling_params import PoolingParams
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.outputs import DraftTokenIds
-
-from patcher.sim.regret.bound import Times
 
 from .harness import image
 from .scenarios import PREFIX_LENGTH
@@ -23,7 +20,6 @@ class Playback:
     def __init__(self, scenario, server, on_change=None):
         self.scenario, self.server, self._on_change = scenario, server, on_change
         self.step = 0
-        self.sent_s, self.answered_s = {}, {}
         self._to_come = dict(enumerate(scenario.arrivals))
         self._aborts = {}
         # Each session's latest request, and when that was first seen to have ended.
@@ -41,10 +37,7 @@ class Playback:
                 self._wait()
             server.catch_up()
             self._propose_drafts()
-            for name in server.generated.keys() - self.answered_s.keys():
-                self.answered_s[name] = server.now
             self.step += 1
-        self.ended_s = server.now
         # The engine goes on stepping while a connector has copies to finish.
         while server.in_flight or scheduler.has_requests():
             self.step += 1
@@ -53,10 +46,6 @@ class Playback:
                 server.schedule()
             server.finish_oldest()
         return self
-
-    def times(self):
-        waits = [self.answered_s[name] - sent for name, sent in self.sent_s.items()]
-        return Times(self.ended_s, fmean(waits), max(waits))
 
     def _due_s(self, number, arrival):
         if arrival.step > self.step:
@@ -73,9 +62,8 @@ class Playback:
 
     def _send(self):
         for number, arrival in list(self._to_come.items()):
-            if (due_s := self._due_s(number, arrival)) <= self.server.now:
+            if self._due_s(number, arrival) <= self.server.now:
                 del self._to_come[number]
-                self.sent_s[str(number)] = due_s
                 self._submit(str(number), arrival)
         for name in self._aborts.pop(self.step, ()):
             self.server.abort(name)

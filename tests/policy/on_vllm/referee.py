@@ -93,6 +93,7 @@ class Referee:
                 self.a_running_request_found_no_block,
                 self.the_connector_put_one_off,
                 self.the_encoder_had_no_room,
+                self.an_aborted_load_held_its_blocks,
             )
 
     def check_alignment(self):
@@ -163,6 +164,10 @@ class Referee:
     @excuse(cap=0.02)
     def the_connector_put_one_off(self):
         return self.step.put_off
+
+    @excuse(cap=0.02)
+    def an_aborted_load_held_its_blocks(self):
+        return self.step.lingering and self.vllm_refused_an_admission()
 
     @excuse(cap=0.02)
     def the_encoder_had_no_room(self):

@@ -50,7 +50,7 @@ class Scenario:
     slots: int = 2
     long_slots: int = 2
     threshold: int = 0
-    target_ms: float = 50
+    target_ms: float | None = 50
     slowdown: float = 1  # beside the reference machine
     caching: bool = True
     by_priority: bool = False
@@ -222,6 +222,31 @@ def with_classes(rng, draw=crowded):
 
 def timed_with_classes(rng):
     return with_classes(rng, timed)
+
+
+def with_a_flood(rng):
+    """Short prompts keep the cache, or the steps, from a long one for as long as it lets them."""
+    scenario = crowded(rng)
+    # Each holds an eighth of the cache for three steps, or takes most of a step.
+    length, output = rng.choice([(110, 3), (250, 1)])
+    shorts = [Arrival(length, output, step=step) for step in range(330)]
+    arrivals = (*shorts[:4], Arrival(rng.randint(800, 900), 1, step=4), *shorts[4:])
+    return Scenario(
+        ModelShape(1024, 1024 if output > 1 else 20_000),
+        budget=257,
+        seqs=16,
+        arrivals=arrivals,
+        target_ms=rng.choice([None, 50]),
+        overlapped=scenario.overlapped,
+    )
+
+
+def timed_without_a_target(rng):
+    return replace(timed(rng), target_ms=None)
+
+
+def classes_without_a_target(rng):
+    return replace(with_classes(rng, rng.choice([crowded, crowded, with_holding])), target_ms=None)
 
 
 def with_live_changes(rng):

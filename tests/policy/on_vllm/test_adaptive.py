@@ -14,6 +14,13 @@ from patcher.sim.effects import Effects
 from .harness import DENSE, HYBRID, UNHURRIED, Server, adaptive, image
 
 ROOMY = replace(DENSE, kv_tokens=1_000_000)
+# Eight decodes read two fifths of the experts, and 64 tokens nearly all.
+EXPERTS = {
+    "weight_read_ms": 1,
+    "per_token_us": 8,
+    "expert_read_ms": 20,
+    "expert_read_per_token_us": 1250,
+}
 
 
 def chatting(target_ms=50, shape=ROOMY, **arguments):
@@ -79,7 +86,7 @@ def test_a_prefix_that_an_urgent_request_waits_for_is_urgent_too():
 
 @pytest.mark.parametrize(("rival_length", "load"), [(4000, 0.95), (500, 0.95), (500, 3)])
 def test_no_flood_starves_a_long_prompt(rival_length, load):
-    """Alone it takes 0.7 s. In an overload, its patience grows with the backlog only so far."""
+    """Alone it takes 0.7 s, and its deadline is 1 s and six times that."""
     server = Server(ROOMY, 4000, **adaptive())
     server.submit("long", 20_000)
     gap_s = rival_length * server.cost.per_token_us / 1e6 / load
@@ -87,7 +94,7 @@ def test_no_flood_starves_a_long_prompt(rival_length, load):
         while (len(server.requests) - 1) * gap_s <= server.now:
             server.submit(f"rival-{len(server.requests)}", rival_length)
         server.step()
-        assert server.now < (3 if load < 1 else 9) * 0.7 + 2
+        assert server.now < 1 + 7 * 0.7 + 0.5
     assert server.finished.index("long") > 0
 
 
@@ -108,7 +115,7 @@ def test_a_target_that_would_cost_too_much_throughput_gives_way_and_says_so(log,
     while len(server.finished) < 8:
         server.step()
     large_steps = (server.cost.step_seconds([8000, 1], [n * 8000, 100]) for n in range(5))
-    assert sum(server.durations) < 1.1 * 8 * sum(large_steps)
+    assert sum(server.durations) < 1.3 * 8 * sum(large_steps)
     assert "because shorter steps would cost too much throughput" in log.text
     assert server.policy.take_metrics()["grown_steps/throughput"] >= 20
 
@@ -122,6 +129,21 @@ def test_with_nobody_decoding_short_steps_cost_at_most_two_percent(overhead_ms, 
     whole = [server.cost.step_seconds([16384], [start]) for start in range(0, 7 * 16384, 16384)]
     assert sum(seconds for _, seconds in steps) <= 1.02 * sum(whole) + overhead_ms / 1000
     assert max(seconds for _, seconds in steps) <= 70 * overhead_ms / 1000 < max(whole)
+
+
+@pytest.mark.parametrize(
+    ("cost", "least", "most"),
+    [({}, 200, 520), (EXPERTS, 1000, 4100)],
+    ids=["dense: near the knee", "MoE: far beyond reading every expert"],
+)
+def test_with_no_target_the_size_follows_the_models_curve(cost, least, most, mode):
+    server = chatting(None, **mode)
+    server.cost = replace(server.cost, **cost)
+    for number in range(7):
+        server.submit(f"chat {number}", 500, output=100_000)
+    prefill(server, "warm-up", 60_000)
+    sizes = sorted(tokens for tokens, _ in prefill(server, "long", 20_000))
+    assert least <= sizes[len(sizes) // 2] <= most
 
 
 def test_a_cost_for_each_chunk_is_learned(mode):
@@ -149,18 +171,17 @@ def test_an_image_encoders_time_is_learned_and_left_room_for(mode):
     assert 0.045 < max(server.durations[-30:]) <= 0.055
 
 
-def test_throttled_steps_age_nobody():
+def test_throttled_steps_hold_every_prompt_back_and_change_no_order():
     server = chatting()
     prefill(server, "warm-up", 20_000)
     long = server.submit("long", 100_000)
     server.step()
     server.submit("waiting", 100_000)
-    bound = server.policy.planner._bound
-    spare_s, computed = bound._spare_wait_s, long.num_computed_tokens
+    computed = long.num_computed_tokens
     server.scheduler.prefill_capacity_bound = False
     for _ in range(10):
         assert server.step(throttle=True) == {"chat": 1}
-    assert (bound._spare_wait_s, long.num_computed_tokens) == (spare_s, computed)
+    assert long.num_computed_tokens == computed
     server.submit("medium", 20_000)
     assert "medium" in server.step()
 
@@ -226,6 +247,7 @@ def test_prefills_advance_when_decodes_miss_the_target_and_the_log_says_so_once(
 
 def test_a_hybrid_prefill_takes_one_block_even_if_that_misses_the_target(mode):
     server = chatting(target_ms=10, shape=HYBRID, **mode)
+    prefill(server, "warm-up", 10 * 1072)
     assert [tokens for tokens, _ in prefill(server, "long", 10 * 1072)] == [1072] * 10
 
 

@@ -2,28 +2,19 @@
 
 import dataclasses
 import itertools
-import math
 
 import pytest
-from vllm._prefill import (
-    adaptive,
-    admission,
-    classes,
-    hooks,
-    lineup,
-    ordering,
-    room,
-    slots,
-    stats,
-    step,
-)
+from vllm._prefill import slots
+from vllm._prefill.adaptive import order, planner, size
+from vllm._prefill.features import holding, shares
 from vllm._prefill.guard.policy import GuardedPolicy
+from vllm._prefill.step import admission, plan, policy, stats
+from vllm._prefill.vllm_view import room
 
 from patcher.engine.shape import ModelShape
 
 from .properties import (
     adaptive_rules,
-    adaptive_rules_and_bound,
     holding_rules,
     live_rules,
     slots_rules,
@@ -33,7 +24,9 @@ from .scenarios import (
     Scenario,
     crowded,
     timed,
+    timed_without_a_target,
     with_a_drafter,
+    with_a_flood,
     with_classes,
     with_holding,
     with_live_changes,
@@ -82,12 +75,16 @@ def no_turns(_):
     return round_down_and_stop
 
 
-def no_priorities(key):
-    return lambda request, rank, *rest: key(request, (rank[0], 0), *rest)
+def no_priorities(rank):
+    return lambda self, request: (rank(self, request)[0], 0)
 
 
-def equal_work(key):
-    return lambda request, rank, target_s, work: key(request, rank, target_s, 1)
+def first_come(_):
+    return lambda wait, work_left_s: wait.since
+
+
+def never_ages(_):
+    return lambda wait, work_left_s: work_left_s
 
 
 def longer_by(factor):
@@ -107,14 +104,8 @@ def keeps_every_record(record):
     return keep
 
 
-def no_deadline(release):
-    return lambda self, queue, config, now: release(
-        self, queue, dataclasses.replace(config, max_cold_wait_s=math.inf), now
-    )
-
-
-def flex_first(key):
-    return lambda request, rank, *rest: key(request, (not rank[0], rank[1]), *rest)
+def flex_first(rank):
+    return lambda self, request: (-rank(self, request)[0], rank(self, request)[1])
 
 
 def preempts_anyone(_):
@@ -141,13 +132,11 @@ HYBRID = (slots_rules, where(crowded, lambda s: s.shape.hybrid))
 TIGHT = (adaptive_rules, with_one_that_cannot_fit)
 HOLDING, CLASSES = (holding_rules, with_holding), (adaptive_rules, with_classes)
 LIVE = (live_rules, with_live_changes)
-BOUND = (
-    adaptive_rules_and_bound,
-    where(timed, lambda s: s.slowdown == 30 and s.shape.kv_tokens < 10_000),
-)
+STARVING = (adaptive_rules, with_a_flood)
+UNTARGETED = (adaptive_rules, timed_without_a_target)
 BREAKS = [
-    ("decodes first", SLOTS, step, "prefill_budget", whole_budget),
-    ("decodes first", DRAFTS, step, "prefill_budget", no_room_for_drafts),
+    ("decodes first", SLOTS, plan, "prefill_budget", whole_budget),
+    ("decodes first", DRAFTS, plan, "prefill_budget", no_room_for_drafts),
     ("limits", SLOTS, slots.Slots, "__init__", one_more_slot),
     ("order: not first come", SLOTS, slots, "first_come", newest_first),
     ("shares", SLOTS, slots.Slots, "_share_evenly", first_takes_all),
@@ -155,19 +144,20 @@ BREAKS = [
     ("prefix", SLOTS, admission.Admission, "_prefix_hold", returns(None)),
     ("room", SLOTS, room.Room, "try_reserve", returns(True)),
     ("leak", SLOTS, stats.Stats, "record", keeps_every_record),
-    ("order: priority", ADAPTIVE, lineup, "least_work", no_priorities),
-    ("order: least work", ADAPTIVE, lineup, "least_work", equal_work),
-    ("use: a prompt that fits", TIGHT, adaptive.Adaptive, "lets_smaller_pass", becomes(False)),
-    ("use: budget and time", TIMED, adaptive, "size_chunk", longer_by(0.5)),
-    ("target", TIMED, adaptive, "size_chunk", longer_by(1.2)),
-    ("cap: it_gave_way", TIMED, lineup.Lineup, "must_hurry", returns(True)),
-    ("overdue: passed", TIMED, ordering.Ageing, "watch", returns(None)),
-    ("overdue: its room", TIMED, room.Room, "keep_for", returns(True)),
-    ("bound", BOUND, ordering.Ageing, "watch", returns(None)),
-    ("held", HOLDING, lineup.Lineup, "release_held", no_deadline),
-    ("order: flex last", CLASSES, lineup, "least_work", flex_first),
-    ("preempted", CLASSES, classes.Classes, "to_preempt", preempts_anyone),
-    ("refused", CLASSES, hooks.PrefillPolicy, "refusal", returns(1.0)),
+    ("order: priority", ADAPTIVE, planner.Adaptive, "_rank", no_priorities),
+    ("order: least work", TIMED, order, "turn", first_come),
+    ("use: a prompt that fits", TIGHT, planner.Adaptive, "lets_smaller_pass", becomes(False)),
+    ("use: budget and time", TIMED, planner, "size_chunk", longer_by(0.5)),
+    ("use: budget and time", UNTARGETED, planner, "size_chunk", longer_by(0.5)),
+    ("target", TIMED, planner, "size_chunk", longer_by(1.2)),
+    ("target", TIMED, size, "_FOR_THE_TARGET", becomes(1.001)),
+    ("size", UNTARGETED, planner, "size_chunk", longer_by(4)),
+    ("overdue: passed", STARVING, order, "turn", never_ages),
+    ("overdue: its room", STARVING, room.Room, "keep_for", returns(True)),
+    ("held", HOLDING, holding.WithSessions, "_is_due", returns(False)),
+    ("order: flex last", CLASSES, shares.WithShares, "_rank", flex_first),
+    ("preempted", CLASSES, shares.WithShares, "_to_preempt", preempts_anyone),
+    ("refused", CLASSES, policy.PrefillPolicy, "refusal", returns(1.0)),
     ("stalled", LIVE, GuardedPolicy, "hand_back", drops_the_queue),
 ]
 

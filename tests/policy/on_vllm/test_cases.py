@@ -8,7 +8,7 @@ import pytest
 
 from patcher.results.summarise import summarise
 from patcher.sim.regret.bound import shares_of_bound, times_of
-from patcher.sim.regret.draws import jobs_for_seed
+from patcher.sim.regret.draws import draw_dense, jobs_for
 from patcher.sim.run import Simulation
 
 from . import cases
@@ -20,19 +20,33 @@ def play(job):
     return Simulation(job).run()
 
 
+def with_target(job, target_ms=TARGET_MS):
+    return replace(job, arguments=job.arguments | {"target_itl_ms": target_ms})
+
+
 @pytest.fixture
 def play_both(stock):
-    def both(pair):
+    def both(pair, target_ms=None):
         unpatched = stock(pair.stock.arguments.get("async_scheduling", True))
         stock_job = replace(pair.stock, arguments=pair.stock.arguments | unpatched)
-        return play(stock_job), play(pair.ours)
+        return play(stock_job), play(with_target(pair.ours, target_ms))
 
     return both
 
 
-def assert_inside_the_bound(stock_run, run):
+@pytest.fixture(params=[None, TARGET_MS], ids=["no target", "50 ms"])
+def assert_it_keeps_the_bound(play_both, request):
+    def check(pair):
+        runs = play_both(pair, request.param)
+        is_fixed = bool(pair.ours.trace.concurrency)
+        assert_inside_the_bound(*runs, has_target=bool(request.param), fixed_clients=is_fixed)
+
+    return check
+
+
+def assert_inside_the_bound(stock_run, run, **kind):
     ours, theirs = times_of(run.results), times_of(stock_run.results)
-    assert max(shares_of_bound(ours, theirs).values()) <= 1, (ours, theirs)
+    assert max(shares_of_bound(ours, theirs, **kind).values()) <= 1, (ours, theirs)
 
 
 def named(run, start):
@@ -45,27 +59,27 @@ def p99_itl_ms(run):
 
 @pytest.mark.long_run
 def test_under_a_floor_the_target_gives_way_and_says_so(play_both):
-    stock_run, run = play_both(cases.floor())
-    assert_inside_the_bound(stock_run, run)
+    stock_run, run = play_both(cases.floor(), TARGET_MS)
+    assert_inside_the_bound(stock_run, run, has_target=True)
     assert run.warnings
 
 
 @pytest.mark.parametrize("case", [cases.mixed_step, cases.tight_cache, cases.full_seats])
 @pytest.mark.long_run
-def test_it_keeps_the_bound(play_both, case):
-    assert_inside_the_bound(*play_both(case()))
+def test_it_keeps_the_bound(assert_it_keeps_the_bound, case):
+    assert_it_keeps_the_bound(case())
 
 
 @pytest.mark.parametrize("seed", [3, 4])
 @pytest.mark.long_run
-def test_a_large_model_keeps_the_bound(play_both, seed):
-    assert_inside_the_bound(*play_both(cases.large_model(seed)))
+def test_a_large_model_keeps_the_bound(assert_it_keeps_the_bound, seed):
+    assert_it_keeps_the_bound(cases.large_model(seed))
 
 
 @pytest.mark.parametrize("seed", [27, 47, 75, 76, 140, 2169])
 @pytest.mark.long_run
-def test_a_random_set_up_keeps_the_bound(play_both, seed):
-    assert_inside_the_bound(*play_both(jobs_for_seed(seed)))
+def test_a_random_set_up_keeps_the_bound(assert_it_keeps_the_bound, seed):
+    assert_it_keeps_the_bound(jobs_for(draw_dense(seed)))
 
 
 @pytest.mark.parametrize("profile", ["adaptive", "mixed"])
@@ -100,12 +114,12 @@ def test_steps_are_bounded_when_nobody_decodes():
     assert turn.ttft_ms < 500
 
 
-def test_ranks_in_lock_step_are_refused_even_from_a_profile():
-    with pytest.raises(ValueError, match="step together"):
-        Simulation(cases.lock_step().ours)
+def test_on_ranks_in_lock_step_a_profile_falls_back_to_stock(log):
+    assert not any(engine.policy for engine in Simulation(cases.lock_step().ours).engines)
+    assert "step together" in log.text
 
 
 @pytest.mark.parametrize("launch_ms", [30, math.inf])
 @pytest.mark.long_run
 def test_late_output_does_not_mislead_the_timer(launch_ms):
-    assert p99_itl_ms(play(cases.late_output(launch_ms).ours)) <= 1.2 * TARGET_MS
+    assert p99_itl_ms(play(with_target(cases.late_output(launch_ms).ours))) <= 1.2 * TARGET_MS

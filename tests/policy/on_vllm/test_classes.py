@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import msgspec
 import pytest
@@ -53,11 +54,11 @@ def test_a_tighter_ttft_target_goes_first():
     assert server.step() == {"urgent": 4096}
 
 
-def test_a_prompt_that_cannot_meet_its_target_steps_aside():
+def test_a_target_that_cannot_be_met_gains_a_prompt_nothing():
     server = chatting(target_ttft_ms=5000, min_target_ttft_ms=100)
     prefill(server, "warm-up", 20_000)
-    server.submit("hopeless", 20_000, **asking(target_ttft_ms=100))
-    server.submit("savable", 30_000)
+    server.submit("hopeless", 30_000, **asking(target_ttft_ms=100))
+    server.submit("savable", 20_000)
     assert list(server.step()) == ["chat", "savable"]
     until(server, lambda: "hopeless" in server.finished)
 
@@ -239,9 +240,49 @@ def test_nothing_is_refused_without_the_setting():
     assert not any(retry_after(server.submit(str(number), 60_000)) for number in range(5))
 
 
+def test_a_client_that_gives_up_after_its_target_has_missed_it():
+    server = Server(ROOMY, 16384, 1, **adaptive(None), target_ttft_ms=1000)
+    server.submit("has the seat", 100, output=1000)
+    for name in ("leaves early", "leaves late"):
+        server.submit(name, 5000)
+    for name, at_s in (("leaves early", 0.5), ("leaves late", 1.5)):
+        until(server, lambda at_s=at_s: server.now > at_s)
+        server.abort(name)
+    server.step()
+    assert server.guard.take_metrics()["targets/default/ttft/missed"] == 1
+
+
+def test_when_flex_work_has_ended_no_step_looks_for_it():
+    server = chatting(None)
+    server.submit("flex", 100, output=3, **FLEX)
+    until(server, lambda: "flex" in server.finished)
+    server.step()
+    with mock.patch.object(type(server.policy.planner), "_to_pause") as looks:
+        prefill(server, "long", 5000)
+    assert not looks.called
+
+
+def test_with_no_target_of_the_servers_a_request_can_only_shorten_steps():
+    server = chatting(None)
+    usual_ms = typical_step_ms(server)
+    server.submit("loose", 100, output=100_000, **asking(target_itl_ms=10_000))
+    assert typical_step_ms(server) == pytest.approx(usual_ms, rel=0.1)
+    server.submit("tight", 100, output=100_000, **asking(target_itl_ms=10))
+    assert typical_step_ms(server) < 10 < usual_ms
+
+
+def test_with_no_other_target_steps_grow_to_meet_the_first_tokens():
+    server = chatting(None, target_ttft_ms=1020)
+    prefill(server, "warm-up", 60_000)
+    hurried_s = sum(seconds for _, seconds in prefill(server, "long", 25_000))
+    unhurried = chatting(None)
+    prefill(unhurried, "warm-up", 60_000)
+    assert hurried_s < 1.02 < sum(seconds for _, seconds in prefill(unhurried, "long", 25_000))
+
+
 def test_targets_met_and_missed_are_counted_by_class():
-    server = Server(ROOMY, 16384, **adaptive(), target_ttft_ms=1000)
-    server.submit("quick", 100, output=5)
+    server = Server(ROOMY, 16384, **adaptive(), target_ttft_ms=1000, min_target_itl_ms=1)
+    server.submit("quick", 100, output=5, **asking(target_itl_ms=1))
     server.submit("slow", 60_000, output=5)
     server.submit("flex", 100, output=5, extra_args={"service_tier": "flex", "target_ttft_ms": 1e6})
     server.run()

@@ -8,9 +8,9 @@ import httpx
 import pytest
 from fastapi import FastAPI, Request
 from prometheus_client import REGISTRY
-from vllm._prefill.server.api_verdict import ACCEPTED, DECIDED_BY
 from vllm._prefill.guard import front_end
 from vllm._prefill.guard.faults import MARK, Faults
+from vllm._prefill.server.api_verdict import ACCEPTED, DECIDED_BY
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 
 from .harness import Server, adaptive

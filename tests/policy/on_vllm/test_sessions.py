@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 from vllm._prefill.features import sessions
+from vllm._prefill.server.api_verdict import retry_after_s
 
 from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
 from patcher.sim.regret.bound import beside_stock
@@ -35,7 +36,7 @@ def with_two_sessions(wait_s=30, lengths=(20_000, 20_000), pauses=(2, 2, 2), **a
 
 
 def sessions_of(server):
-    return server.policy.planner._lineup._sessions
+    return server.policy.planner._sessions
 
 
 def test_a_cold_prompt_waits_while_sessions_come_back_and_a_small_one_does_not(mode):
@@ -58,8 +59,8 @@ def test_the_room_of_a_session_that_stays_away_is_given_up(mode):
     assert "cold" in server.step()
 
 
-@pytest.mark.parametrize(("wait_s", "first"), [(13, "cold"), (60, "small")])
-def test_one_that_is_let_go_near_the_end_of_its_wait_cannot_be_passed(wait_s, first):
+@pytest.mark.parametrize(("wait_s", "first"), [(12.2, "cold"), (60, "small")])
+def test_one_that_is_let_go_is_passed_only_until_its_wait_ends(wait_s, first):
     server = with_two_sessions(wait_s)
     server.submit("cold", 20_000)
     assert server.step() == {}
@@ -96,7 +97,7 @@ def test_when_sessions_outgrow_the_room_the_larger_one_leaves(session, length, i
 @pytest.mark.parametrize(("tier", "outlasts"), [({}, False), ({"kv_offloading_size": 64}, True)])
 def test_room_in_the_host_tier_is_kept_for_longer_pauses(tier, outlasts):
     server = with_two_sessions(pauses=(2, 2, 2, 30, 2), **tier)
-    assert (sessions_of(server)._hold_s > 30) == outlasts
+    assert (sessions_of(server).hold_s > 30) == outlasts
 
 
 def test_the_hold_follows_the_pauses_without_being_chosen_anew_at_each_return(monkeypatch):
@@ -109,7 +110,7 @@ def test_the_hold_follows_the_pauses_without_being_chosen_anew_at_each_return(mo
         server.run()
         server.step()
         server.now += pause_s
-    assert 8 < sessions_of(server)._hold_s < 11
+    assert 8 < sessions_of(server).hold_s < 11
     assert choose.call_count < len(pauses) / 4
 
 
@@ -219,3 +220,12 @@ def test_a_long_hold_on_an_idle_server_is_no_stall(mode):
     while server.now < until_s:
         assert server.step() == {}
         server.now += 0.01
+
+
+def test_under_shedding_a_cold_prompt_is_refused_and_not_held_past_its_target():
+    server = with_two_sessions(target_ttft_ms=5000, shed_late=True)
+    assert retry_after_s(server.submit("cold", 20_000).stop_reason)
+    assert not turn(server, 1, 3).is_finished()
+    patient = server.submit("patient", 20_000, extra_args={"target_ttft_ms": 60_000})
+    server.step()
+    assert not patient.is_finished() and server.reasons() == {"patient": "cold_wait"}

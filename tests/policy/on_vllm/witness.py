@@ -11,6 +11,7 @@ class Witness:
         self._manager = self.scheduler.kv_cache_manager
         # The policy does not look up a waiting prompt's hit in every step.
         self.least_hit = {}
+        self.most_hit = {}
         self.arrived_s = {}
         self._forget_calls()
         self._watch_allocations()
@@ -35,11 +36,14 @@ class Witness:
         for request, start in self.prompts.items():
             earlier = self.least_hit.get(request, start) if request in self.was_waiting else start
             self.least_hit[request] = min(start, earlier)
+            self.most_hit[request] = max(start, self.most_hit.get(request, 0))
         for request in self.prompts:
             self.arrived_s.setdefault(request, self.now)
         self.draining = scheduler.pause_state != PauseState.UNPAUSED
         # vLLM ignores the throttle when nobody decodes, and while prompts are piling up.
         self.throttled = bool(throttled and self.decodes and not scheduler.prefill_capacity_bound)
+        # Their blocks stay taken until a copy to or from the host tier has ended.
+        self.lingering = [r for r in scheduler.requests.values() if r.is_finished()]
         self.free_before = server.free_blocks()
         self._forget_calls()
 
