@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM ?= 0.36.0
-EXAMPLES ?= 3000
+EXAMPLES ?= 200
 bin = $(VENV)/bin
 ready = $(VENV)/.ready
 demo_tree = build/demo

@@ -83,7 +83,7 @@ def _table(runner: Runner, cases: list[Case]) -> str:
         runs = runner.search(case, FOR_SESSIONS, _per_second)
         winner = max(runs, key=lambda setting: _per_second(runs[setting]))
         targeted = with_target("agents", TARGET_MS, max_cold_wait_s=_cold_wait_s(case))
-        ours = runner.run(case, [ADAPTIVE, holding_for(case), targeted])
+        ours = runner.run(case, [holding_for(case), targeted])
         cells = (
             f"{number(_per_second(run))}, {METRICS[GOOD](run):.0f}%, "
             f"{number(METRICS[WORST_TTFT](run))} s"
@@ -91,7 +91,7 @@ def _table(runner: Runner, cases: list[Case]) -> str:
         )
         return [case.name, *cells, f"{winner.name} (of {len(runs)})"]
 
-    header = ["Turns/s, good, worst TTFT", "stock defaults", "best stock", "adaptive", "agents"]
+    header = ["Turns/s, good, worst TTFT", "stock defaults", "best stock", "agents"]
     header += [f"agents, {TARGET_MS} ms", "Best stock's setting"]
     return runner.table(header, runner.each(row, cases))
 

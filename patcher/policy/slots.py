@@ -61,8 +61,8 @@ class Slots(Planner):
             for chunk in step.empty_chunks:
                 chunk.attempt.turn.missed = not chunk.is_divisible
 
-    def gauges(self, partial: Sequence[Request]) -> dict[str, float]:
-        return {"long_slots_in_use": sum(map(self._is_long, partial))}
+    def gauges(self, running: Sequence[Request]) -> dict[str, float]:
+        return {"long_slots_in_use": sum(map(self._is_long, running))}
 
     def _is_long(self, request: Request) -> bool:
         """The hit is not looked up again once a request runs, so its class then holds."""

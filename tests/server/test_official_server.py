@@ -19,7 +19,7 @@ OUTPUT_TOKENS = 300
 SLOTS = (
     "--max-num-partial-prefills 3 --max-long-partial-prefills 2 --long-prefill-token-threshold 500"
 )
-ADAPTIVE = "--prefill-policy adaptive --target-itl-ms 20"
+ADAPTIVE = "--prefill-policy adaptive"
 ARGUMENTS = """
 --skip-tokenizer-init --enforce-eager --async-scheduling --max-model-len 4096 --block-size 16
 --num-gpu-blocks-override 300 --max-num-batched-tokens 256 --max-num-seqs 16

@@ -138,7 +138,7 @@ def test_streams_go_on_unchanged_when_the_policy_fails(tmp_path):
     hooks.unlink()  # it is a link into the cache
     hooks.write_text(source + BREAK_ON_DEMAND)
     command = ["vllm", "serve", CHAT_MODEL, "--enforce-eager", "--dtype", "float32"]
-    command += ["--prefill-policy", "adaptive", "--target-itl-ms", "300"]
+    command += ["--prefill-policy", "adaptive"]
     variables = CPU_ENVIRONMENT | {"BREAK_IF_THIS_EXISTS": str(tmp_path / "break")}
     questions = [f"Count from {n} upwards in words:" for n in ("one", "ten", "fifty", "ninety")]
     with serving(tree, command, tmp_path / "server", may_fall_back=True, **variables) as server:

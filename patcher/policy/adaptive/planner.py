@@ -8,6 +8,7 @@ prompts are alike, and long prompts wait longer than under stock.
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 from ..config import Config
@@ -55,6 +56,7 @@ class Adaptive(Planner):
         self._timer = StepTimer(self._model, self._stages)
         # Keys compare only if one price made them all, so this follows the model's in jumps.
         self._price = self._price_seen = self._model.price
+        self._peak_s = 0.0
         self._grown: Counter[str] = Counter()
         self._decodes_alone: Work | None = None
         self._last_step: StepRecord | None = None
@@ -79,7 +81,6 @@ class Adaptive(Planner):
 
     def plan(self, batch: PrefillBatch, admission: Admission) -> None:
         batch.lane_reasons |= {HELD: Reason.COLD_WAIT, FLEX: Reason.FLEX}
-        batch.urgency = self._urgency(batch) if batch.decodes.requests else 0.0
         work, limits = Work.of(batch.decodes, batch.taken), dict[object, Limit]()
         pending = {c: self._key_of(c) for c in batch.chunks if not batch.is_backing_off(c)}
         while batch.budget and (chunk := self._next(batch, admission, pending)):
@@ -126,8 +127,8 @@ class Adaptive(Planner):
     def counters(self) -> dict[str, float]:
         return self._timer.totals | self._grown
 
-    def gauges(self, partial: Sequence[Request]) -> dict[str, float]:
-        work_s = self.queue.work_up_to(math.inf) + sum([self.position(r).work for r in partial])
+    def gauges(self, running: Sequence[Request]) -> dict[str, float]:
+        work_s = self.queue.work_up_to(math.inf) + sum([self.position(r).work for r in running])
         pace = self._full_step_s / self._full_step_work_s if self._full_step_work_s else 1.0
         return {"backlog_seconds": work_s * pace}
 
@@ -140,8 +141,12 @@ class Adaptive(Planner):
         wait.since, wait.came_with = now, stretch_left(request)
         work_s = self._work_left(request)
         running = [self._work_left(r) for r in self._last_step.partial] if self._last_step else []
-        ahead_s = self.queue.work_up_to(work_s) + sum([s for s in running if s <= work_s])
-        wait.behind = ahead_s / work_s
+        ahead_s, backlog_s = (
+            self.queue.work_up_to(most_s) + sum([s for s in running if s <= most_s])
+            for most_s in (2 * work_s, math.inf)
+        )
+        self._peak_s = max(self._peak_s * (1 - 1 / order.PEAK_OF_PROMPTS), backlog_s + work_s)
+        wait.behind, wait.peak = ahead_s / work_s, self._peak_s / work_s
         self._set_times(request)
 
     def _set_times(self, request: Request) -> None:
@@ -152,7 +157,7 @@ class Adaptive(Planner):
         self._price_seen = new
         depth = self._scheduler.max_model_len // 2
         if not all(SAME**-2 < new.of(at, 1) / old.of(at, 1) < SAME**2 for at in (0, depth)):
-            self._price = new
+            self._price, self._peak_s = new, self._peak_s * new.per_token / old.per_token
             for request in self._scheduler.requests.values():
                 if request.num_tokens == request.num_prompt_tokens:
                     self._set_times(request)
@@ -179,9 +184,10 @@ class Adaptive(Planner):
 
     def _urgency(self, batch: PrefillBatch) -> float:
         """The largest share of a prompt's time that the work up to and with its own takes."""
-        prompts = [(self.position(chunk.request), chunk.request) for chunk in batch.running]
+        prompts = [(self.position(chunk.request), chunk.request) for chunk in batch.unfinished]
         if not (self._last_step and self._last_step.blocked):  # larger steps make no room
-            waiting = self.queue.lanes[MAIN][: min(MOST_LOOKED_AT, batch.free_sequences)]
+            seats = batch.free_sequences - batch.num_admitted
+            waiting = self.queue.lanes[MAIN][: min(MOST_LOOKED_AT, seats)]
             prompts += [(self.queue.position_of(request), request) for _, request in waiting]
         urgency = work_s = 0.0
         for position, request in sorted(prompts):
@@ -229,8 +235,8 @@ class Adaptive(Planner):
         # A prompt that ends in this step awaits its first token as a decode does its next.
         decodes = batch.decodes.requests + len(batch.starting)
         prompts = batch.num_prompts(len(self.queue.lanes[MAIN]) + batch.num_admitted)
-        target_s = self._target_s
-        return Waiters(decodes, max(1, prompts), target_s, target_s < math.inf, batch.urgency)
+        target_s, urgency = self._target_s, partial(self._urgency, batch)
+        return Waiters(decodes, max(1, prompts), target_s, target_s < math.inf, urgency)
 
     def _limit(self, chunk: Chunk, batch: PrefillBatch, waiters: Waiters) -> Limit:
         budget = max(1, batch.budget_offered)

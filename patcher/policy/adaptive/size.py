@@ -1,7 +1,7 @@
 """How long a step should take, and the largest chunk that fits such a step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..step.reasons import Growth
@@ -33,8 +33,8 @@ class Waiters(NamedTuple):
     # The tightest target among the decodes, and whether steps are filled up to it.
     target_s: float = math.inf
     fills: bool = False
-    # The share of the time that the prompts need to meet their deadlines.
-    urgency: float = 0.0
+    # The share of the time that the prompts need to meet their deadlines. Seldom asked for.
+    urgency: Callable[[], float] = float
 
 
 class Limit(NamedTuple):
@@ -67,17 +67,18 @@ def step_limit(
     if not waiters.decodes:
         asked_s = waiters.target_s if waiters.target_s < math.inf else 0.0
         return Limit(max(asked_s, _shortest_s(options, (1 + MARGIN) * least, unit)))
-    usual_s = max(_shortest_s(options, _FOR_SMALL_STEPS * least, unit), _FREE_STEPS * alone_s)
+    small_s = _shortest_s(options, _FOR_SMALL_STEPS * least, unit)
+    needed_s = model.for_decodes(decodes)
+    efficient_s = _first_s(options, 1 - _LEAST_OVERHEAD, needed_s)
     if not waiters.fills:
-        needed_s = model.for_decodes(decodes)
-        for seconds, work_s, _ in options:
-            if work_s >= min(waiters.urgency * seconds, (1 - _LEAST_OVERHEAD) * seconds - needed_s):
-                break
-        usual_s = max(usual_s, seconds)
-    if not waiters.fills and usual_s <= waiters.target_s:
-        return Limit(usual_s)
-    is_late = waiters.urgency >= 1
-    least_s = _shortest_s(options, (_FOR_SMALL_STEPS if is_late else _FOR_THE_TARGET) * least, unit)
+        usual_s = max(small_s, _FREE_STEPS * alone_s)
+        if efficient_s > usual_s:
+            usual_s = max(usual_s, min(efficient_s, _first_s(options, waiters.urgency(), 0.0)))
+        if usual_s <= waiters.target_s:
+            return Limit(usual_s)
+    least_s = max(small_s, efficient_s)
+    if not (is_late := least_s > waiters.target_s and waiters.urgency() >= 1):
+        least_s = _shortest_s(options, _FOR_THE_TARGET * least, unit)
     if least_s <= waiters.target_s:
         return Limit((1 - MARGIN) * waiters.target_s)
     if options[0][0] > waiters.target_s:
@@ -118,6 +119,12 @@ def _shortest_s(options: list[tuple[float, float, float]], most: float, unit: in
     if not at or unit > 1:
         return seconds
     return seconds - (seconds - before_s) * (most - cost) / (before - cost)
+
+
+def _first_s(options: list[tuple[float, float, float]], share: float, besides_s: float) -> float:
+    """The shortest step of which the prompts' work, and that much besides, is such a share."""
+    fitting = (seconds for seconds, work_s, _ in options if work_s + besides_s >= share * seconds)
+    return next(fitting, options[-1][0])
 
 
 def _sizes(unit: int, budget: int) -> Iterator[int]:

@@ -19,7 +19,7 @@ from .regression import fit
 _KNOTS = (0, *(2**power for power in range(3, 13)))
 _STRETCHES = tuple(pairwise((*_KNOTS, math.inf)))
 # For each of `Work.terms`, and for tokens, an amount that would be costly if it filled a step.
-_FILLS_A_STEP = (1, 1, 16, 2e6, 1e5, 1e5, 1024, 512)
+_FILLS_A_STEP = (1, 1, 16, 2e6, 1e5, 1e5, 1024, 64)
 # How much samples must say to make a term that costly, or to bend the curve. So one pause cannot
 # price a size out of being retried, and sizes never timed continue the line of those that were.
 _DOUBT = 0.01
@@ -95,7 +95,7 @@ class StepTimeModel:
         self.largest_prefill = 0
         self.price = _FIRST_GUESS
         width = len(_DOUBTS)
-        # By power of two of prefill tokens. A row is a sample's features and time, over its time.
+        # By power of two of prefill tokens. A row is a sample's features and its time.
         self._rows = np.zeros((_SIZES, _MOST_SAMPLES_OF_A_SIZE, width + 1))
         self._taken_at = np.zeros((_SIZES, _MOST_SAMPLES_OF_A_SIZE))
         self._counts = [0] * _SIZES
@@ -123,7 +123,8 @@ class StepTimeModel:
 
     def most_tokens(self, work: Work, start: int, seconds: float, encoder_tokens: int = 0) -> float:
         """The largest chunk from `start` that can join `work` in a step of that length."""
-        spare = seconds - self.besides_tokens(work.with_chunk(start, 0, encoder_tokens))
+        # Where tokens are free, rounding alone would decide between none and all.
+        spare = seconds + 1e-9 - self.besides_tokens(work.with_chunk(start, 0, encoder_tokens))
         per_pair, held, tokens = self._prices[3], work.tokens, 0.0
         for (low, high), height, slope in zip(_STRETCHES, self._heights, self._slopes, strict=True):
             if held < high:
@@ -140,8 +141,7 @@ class StepTimeModel:
         size = min(prefill_tokens.bit_length(), _SIZES - 1)
         place = size, self._counts[size] % _MOST_SAMPLES_OF_A_SIZE
         features = map(sum, zip(*map(Work.features, steps), strict=True))
-        # Errors count relative to the time taken, so a compile pause has next to no weight.
-        self._rows[place] = [*(x / seconds for x in features), 1.0]
+        self._rows[place] = [*features, seconds]
         self._prefill_samples += prefill_tokens > 0
         self._taken_at[place] = self._prefill_samples
         self._counts[size] += 1
@@ -174,8 +174,11 @@ class StepTimeModel:
     def _refit(self) -> None:
         rows = self._rows.reshape(_SIZES * _MOST_SAMPLES_OF_A_SIZE, -1)
         weights = np.exp2((self._taken_at.ravel() - self._prefill_samples) / _HALF_LIFE)
-        sums = (rows.T * np.maximum(weights, _LEAST_WEIGHT)) @ rows
-        doubts = _DOUBTS / median(self._times) ** 2
+        # Errors count relative to the time taken, so a compile pause has next to no weight.
+        # Two outputs that came together must not have all the more.
+        typical_s = median(self._times)
+        weights = np.maximum(weights, _LEAST_WEIGHT) / np.maximum(rows[:, -1], typical_s / 2) ** 2
+        sums, doubts = (rows.T * weights) @ rows, _DOUBTS / typical_s**2
         self._fit = fit(sums[:-1, :-1] + doubts, sums[:-1, -1], self._fit)
         self._adopt(1.0)
         self._ratios.clear()

@@ -80,8 +80,8 @@ class WithSessions(Adaptive):
         self._last_output = self.now
         super().on_output(output)
 
-    def gauges(self, partial: Sequence[Request]) -> dict[str, float]:
-        return super().gauges(partial) | {"held_requests": len(self.queue.lanes[HELD])}
+    def gauges(self, running: Sequence[Request]) -> dict[str, float]:
+        return super().gauges(running) | {"held_requests": len(self.queue.lanes[HELD])}
 
     def _set_times(self, request: Request) -> None:
         """Nobody is passed for longer than the stated wait."""

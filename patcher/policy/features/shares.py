@@ -7,7 +7,7 @@ from typing import Any
 
 from ..adaptive.planner import FLEX, MAIN, Adaptive
 from ..adaptive.size import MARGIN, Limit, Waiters, size_chunk
-from ..adaptive.step_time import Work
+from ..adaptive.step_time import SAME, Work
 from ..step.admission import ANY_LENGTH, MOST_LOOKED_AT, Admission
 from ..step.batch import PrefillBatch
 from ..step.queue import Position
@@ -77,7 +77,7 @@ class WithShares(Adaptive):
         if not (self._unusual or self.config.target_ttft_ms):
             return usual_s
         left_s = state_of(request).arrived + ttft_target_s(request, self.config) - self.now
-        return left_s if work_s < left_s < usual_s else usual_s
+        return left_s / SAME if work_s < left_s < usual_s else usual_s
 
     def _admit_next(
         self, batch: PrefillBatch, admission: Admission, before: Key | None
@@ -96,7 +96,8 @@ class WithShares(Adaptive):
             return waiters
         decoding = [r for r in self._scheduler.running if not r.is_prefill_chunk]
         targets = self._targets_s([*decoding, *batch.starting], chunk.request)
-        return waiters._replace(decodes=len(targets), target_s=min(targets, default=math.inf))
+        target_s = min(targets, default=math.inf if waiters.decodes else waiters.target_s)
+        return waiters._replace(decodes=len(targets), target_s=target_s)
 
     def _size(self, chunk: Chunk, batch: PrefillBatch, work: Work, limits: dict[Any, Limit]) -> int:
         # Flex work that others wait for has their urgency, and so their steps.
@@ -105,7 +106,7 @@ class WithShares(Adaptive):
         if any(c.num_new_tokens and not is_flex(c.request) for c in batch.chunks):
             return 0
         others = self._waiters(chunk, batch)
-        if others.target_s < math.inf:
+        if others.decodes and others.target_s < math.inf:
             limit = Limit((1 - MARGIN) * others.target_s, is_firm=True)
         else:
             # As for one prompt beside the decodes, so that whoever comes next waits little.
@@ -138,7 +139,7 @@ class WithShares(Adaptive):
             return set(flex)
         if not others:
             return ()
-        seconds = min(self._targets_s(others, flex[0]))
+        seconds = min(self._targets_s(others, flex[0]), default=math.inf)
         decodes, paused = measure_decodes(self._scheduler), set()
         for request in reversed(flex):
             if self._model.predict(Work(decodes)) <= seconds:

@@ -46,7 +46,6 @@ class PrefillBatch:
         # The time that the step was to keep to, if any, and why it does not.
         self.target_s = math.inf
         self.growth: Growth | None = None
-        self.urgency = 0.0
         self._scheduler = scheduler
         in_use = len(scheduler.running) + scheduler.num_waiting_for_streaming_input
         self._max_sequences = release.max_sequences

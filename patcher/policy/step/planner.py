@@ -35,7 +35,7 @@ class Planner(AdmissionRules, ABC):
         """There is no record of a step in which no prompt was running or waiting."""
 
     @abstractmethod
-    def gauges(self, partial: Sequence[Request]) -> dict[str, float]: ...
+    def gauges(self, running: Sequence[Request]) -> dict[str, float]: ...
 
     def counters(self) -> dict[str, float]:
         return {}

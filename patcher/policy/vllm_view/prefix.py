@@ -9,6 +9,9 @@ from .host_tier import HostTier
 from .release import Release, Request, Scheduler, longest_readable_hit
 from .state import Key, attempt_of
 
+# As far as stock's chunks leave them on a large GPU.
+_STATES_APART = 8192
+
 
 class PrefixCache:
     def __init__(self, scheduler: Scheduler, release: Release) -> None:
@@ -108,8 +111,10 @@ class PrefixCache:
         end = request.num_computed_tokens
         if not self._state_groups or end != chunk.start + chunk.num_new_tokens:
             return
-        budget = self._scheduler.max_num_scheduled_tokens
-        if chunk.num_new_tokens < chunk.usable and end // budget == chunk.start // budget:
+        if (
+            chunk.num_new_tokens < chunk.usable
+            and end // _STATES_APART == chunk.start // _STATES_APART
+        ):
             for group in self._state_groups:
                 if end % group.block_size == 0:
                     block = group.req_to_blocks[request.request_id][end // group.block_size - 1]

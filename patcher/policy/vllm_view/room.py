@@ -58,9 +58,11 @@ class Room:
         False if there is nothing to leave: it already waits for later arrivals to end.
         """
         holders = (*self._scheduler.running, *self._admitted)
-        later = self._blocks(
-            sum([r.num_tokens for r in holders if r.arrival_time > request.arrival_time])
-        )
+        tokens = sum([r.num_tokens for r in holders if r.arrival_time > request.arrival_time])
+        # Sliding windows and recurrent states take blocks too, so go by what all of them take.
+        taken = self._pool.num_gpu_blocks - self._spare()
+        later = taken * tokens / max(1, sum([r.num_tokens for r in holders]))
+        later = max(later, self._blocks(tokens))
         self._for_passers = min(self._for_passers, self._pool.num_gpu_blocks - blocks - later)
         return self._spare() + later < blocks and self._for_passers > 0
 

@@ -66,8 +66,10 @@ class Wait:
     since: float = 0.0
     # Where its work began, and how many tokens that was.
     came_with: tuple[int, int] = (0, 1)
-    # The work that was waiting in prompts no longer than it, as a multiple of its own.
+    # As multiples of its own work: that in hand in prompts about as long or shorter, and the
+    # largest recent backlog.
     behind: float = 0.0
+    peak: float = 0.0
     # When it starts to age, and when nobody may take what it waits for any more.
     start: float = 0.0
     deadline: float = math.inf

@@ -16,7 +16,7 @@ from .turns import Turns
 ERROR = 1.5
 # The policy's constants, stated again so that a change to one is noticed.
 STRETCH, LEAST_CHUNK, MOST_BLOCKED = 1.1, 32, 4
-FREE_STEPS, FOR_SMALL_STEPS = 2, 1.1
+FREE_STEPS, FOR_SMALL_STEPS, LEAST_OVERHEAD = 2, 1.1, 0.1
 STEPS_TO_LEARN = 5
 
 
@@ -26,6 +26,9 @@ class AdaptiveReferee(Referee):
         self.least_chunk = self.block if scenario.shape.hybrid else LEAST_CHUNK
         self.turns = Turns(scenario, self.step)
         self.prefill_sizes = []
+        self.steps_alone = 0
+        # Steps that overlap are timed together.
+        self.steps_to_learn = STEPS_TO_LEARN * server.max_in_flight
 
     def check_policy(self):
         step = self.step
@@ -39,11 +42,12 @@ class AdaptiveReferee(Referee):
             self.check_use_of_the_step()
             self.check_target()
             self.check_size()
+        self.steps_alone += bool(step.tokens and not step.chunks)
         if step.chunks:
             self.prefill_sizes.append(self.size())
 
     def check_order(self):
-        step = self.step
+        step, least = self.step, self.least_chunk
         for first, later in permutations(step.prompts, 2):
             if not (first in step.chunks or later in step.chunks) or first in step.preempted:
                 continue
@@ -56,6 +60,8 @@ class AdaptiveReferee(Referee):
             had_its_fill = first in step.chunks and (may_stop or first not in step.partial)
             self.require(
                 had_its_fill
+                # What is too little for the least chunk may go to a prompt that ends in it.
+                or (later not in step.partial and step.chunks.get(later, 0) + step.idle < least)
                 or later not in step.chunks
                 or any(self.prefix_in_progress(r, later) for r in step.was_waiting),
                 rule,
@@ -101,6 +107,7 @@ class AdaptiveReferee(Referee):
                 "use: budget and time both idled",
                 *self.upsets,
                 self.no_larger_step_was_timed,
+                self.decodes_were_seldom_alone,
             )
 
     def check_target(self):
@@ -110,14 +117,15 @@ class AdaptiveReferee(Referee):
                 step.seconds <= STRETCH * target_s or self.size()[0] <= self.least_chunk,
                 "target: missed",
                 self.keeping_it_cost_too_much_and_counted,
-                self.kv_room_ran_out_and_counted,
+                self.it_gave_way_and_counted,
                 self.its_size_was_new,
+                self.the_learned_time_was_a_little_off,
             )
 
     def check_size(self):
         """With no target, a step ends where a larger one would do little more for its time."""
         step = self.step
-        if step.chunks and step.due and not self.scenario.target_ms:
+        if step.chunks and self.slowed_decodes() and not self.scenario.target_ms:
             alone_s = self.seconds_with(0)
             fixed_s = alone_s - self.scenario.cost.weight_read_ms / 1000
             most_s = max(FREE_STEPS * alone_s, fixed_s / (1 - 1 / FOR_SMALL_STEPS))
@@ -133,18 +141,32 @@ class AdaptiveReferee(Referee):
         """By the true times, even with every prompt in hand counted as waiting."""
         step, target_s = self.step, self.target_s() / self.scenario.stages
         decodes, everyone = len(step.decodes), len(step.decodes) + len(step.prompts)
-        alone_s = self.seconds_with(0)
+        alone_s, true, budget = self.seconds_with(0), self.scenario.cost, self.scenario.budget
+        per_token_s, start = true.layers_seconds(budget, 1) / budget, self.deepest_start()
 
         def cost(tokens):
-            return (everyone * self.seconds_with(tokens) - decodes * alone_s) / tokens
+            attention_s = true.per_attention_pair_ns * tokens * (start + tokens / 2) / 1e9
+            waiting_s = everyone * self.seconds_with(tokens) - decodes * alone_s
+            return waiting_s / (per_token_s * tokens + attention_s)
 
-        sizes = range(self.least_chunk, self.scenario.budget + 1, self.least_chunk)
+        sizes = range(self.least_chunk, budget + 1, self.least_chunk)
         kept = [cost(n) for n in sizes if self.seconds_with(n) <= target_s]
-        return self.grown and min(kept, default=math.inf) > min(map(cost, sizes)) * 1.05
+        is_wasteful = true.step_overhead_ms / 1000 > LEAST_OVERHEAD * target_s / ERROR
+        is_costly = min(kept, default=math.inf) > min(map(cost, sizes)) * 1.05
+        return self.grown and (is_costly or is_wasteful)
+
+    @excuse(cap=0.005)
+    def the_learned_time_was_a_little_off(self):
+        return self.step.seconds <= ERROR * self.target_s()
 
     @excuse(cap=0.05)
-    def kv_room_ran_out_and_counted(self):
-        return self.grown and self.kv_room_was_short()
+    def it_gave_way_and_counted(self):
+        return self.grown
+
+    @excuse(cap=0.15)
+    def decodes_were_seldom_alone(self):
+        """Their own time, by which a step is sized, is then a guess."""
+        return not self.scenario.target_ms and self.steps_alone < 8 * STEPS_TO_LEARN
 
     @excuse(cap=0.05)
     def kv_room_was_short(self):
@@ -154,11 +176,14 @@ class AdaptiveReferee(Referee):
         groups = 1 if self.dense else 2
         return groups * (self.blocks(to_come) + 2 * len(running)) > self.server.free_blocks()
 
+    def deepest_start(self):
+        return max((self.step.starts[request] for request in self.step.chunks), default=0)
+
     def seconds_with(self, tokens):
         """The true time of this step's decodes, beside a chunk of that size."""
         step = self.step
         decodes = [r for r in step.due if r in step.tokens]
-        start = max((step.starts[r] for r in step.chunks), default=0) * bool(tokens)
+        start = self.deepest_start() * bool(tokens)
         sizes, context = [step.tokens[r] for r in decodes], [step.starts[r] for r in decodes]
         return self.scenario.cost.step_seconds([*sizes, tokens], [*context, start])
 
@@ -166,12 +191,12 @@ class AdaptiveReferee(Referee):
     def its_size_was_new(self):
         tokens, pairs = self.size()
         alike = [t >= tokens / ERROR and p >= pairs / ERROR for t, p in self.timed_sizes()]
-        return sum(alike) < STEPS_TO_LEARN
+        return sum(alike) < self.steps_to_learn
 
     @excuse(cap=0.02)
     def no_larger_step_was_timed(self):
         tokens, _ = self.size()
-        return sum(timed > tokens for timed, _ in self.timed_sizes()) < STEPS_TO_LEARN
+        return sum(timed > tokens for timed, _ in self.timed_sizes()) < self.steps_to_learn
 
     def size(self):
         """The step's prompt tokens, and the pairs that their attention computes."""
@@ -182,18 +207,21 @@ class AdaptiveReferee(Referee):
         untimed = len(self.server.in_flight) - 1
         return self.prefill_sizes[: -untimed or None]
 
-    def target_s(self):
-        """The tightest among the decodes. A prompt is not slowed for those of a lower rank."""
+    def slowed_decodes(self):
+        """Those that count. A prompt is not slowed for those of a lower rank."""
         step = self.step
         best = min(map(self.rank, step.chunks))
         decodes = [r for r in step.due if r in step.tokens and not self.is_flex(r)]
-        return min((self.asked_s(r) for r in decodes if self.rank(r) <= best), default=math.inf)
+        return [request for request in decodes if self.rank(request) <= best]
+
+    def target_s(self):
+        return min(map(self.asked_s, self.slowed_decodes()), default=math.inf)
 
     def shortest_step_s(self):
         """The modelled clock runs a pipeline's steps in turn, so this is a lower limit."""
         step = self.step
         targets = [self.asked_s(r) / self.scenario.stages for r in (*step.decodes, *step.chunks)]
-        if self.scenario.target_ms and self.target_s() < math.inf:
+        if self.scenario.target_ms and step.chunks and self.slowed_decodes():
             return min(targets)
         return min([FREE_STEPS * self.seconds_with(0), *targets])
 

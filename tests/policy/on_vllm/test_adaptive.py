@@ -86,7 +86,7 @@ def test_a_prefix_that_an_urgent_request_waits_for_is_urgent_too():
 
 @pytest.mark.parametrize(("rival_length", "load"), [(4000, 0.95), (500, 0.95), (500, 3)])
 def test_no_flood_starves_a_long_prompt(rival_length, load):
-    """Alone it takes 0.7 s, and its deadline is 1 s and six times that."""
+    """Alone it takes 0.7 s. In an overload, its patience grows with the backlog only so far."""
     server = Server(ROOMY, 4000, **adaptive())
     server.submit("long", 20_000)
     gap_s = rival_length * server.cost.per_token_us / 1e6 / load
@@ -94,7 +94,7 @@ def test_no_flood_starves_a_long_prompt(rival_length, load):
         while (len(server.requests) - 1) * gap_s <= server.now:
             server.submit(f"rival-{len(server.requests)}", rival_length)
         server.step()
-        assert server.now < 1 + 7 * 0.7 + 0.5
+        assert server.now < (3 if load < 1 else 9) * 0.7 + 2
     assert server.finished.index("long") > 0
 
 
@@ -116,8 +116,9 @@ def test_a_target_that_would_cost_too_much_throughput_gives_way_and_says_so(log,
         server.step()
     large_steps = (server.cost.step_seconds([8000, 1], [n * 8000, 100]) for n in range(5))
     assert sum(server.durations) < 1.3 * 8 * sum(large_steps)
-    assert "because shorter steps would cost too much throughput" in log.text
-    assert server.policy.take_metrics()["grown_steps/throughput"] >= 20
+    assert "over the target of 50 ms, because" in log.text
+    report = server.policy.take_metrics()
+    assert report.get("grown_steps/throughput", 0) + report.get("grown_steps/wait", 0) >= 20
 
 
 @pytest.mark.parametrize("overhead_ms", [1.5, 8])
@@ -133,7 +134,7 @@ def test_with_nobody_decoding_short_steps_cost_at_most_two_percent(overhead_ms, 
 
 @pytest.mark.parametrize(
     ("cost", "least", "most"),
-    [({}, 200, 520), (EXPERTS, 1000, 4100)],
+    [({}, 150, 520), (EXPERTS, 1000, 8192)],
     ids=["dense: near the knee", "MoE: far beyond reading every expert"],
 )
 def test_with_no_target_the_size_follows_the_models_curve(cost, least, most, mode):

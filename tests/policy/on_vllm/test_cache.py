@@ -16,10 +16,9 @@ def test_a_cold_system_prompt_is_computed_once(shape, mode, policy):
         server.submit(name, 13_000, prefix=SYSTEM_PROMPT)
     first = server.step()
     assert list(first) == ["a"]
-    # Under adaptive the first prompt takes the step before the second is looked at.
-    assert server.reasons() == {
-        "b": "token_budget" if "target_itl_ms" in policy else "shared_prefix"
-    }
+    # Under adaptive the second is looked at only if the first leaves some of the step.
+    is_full = "target_itl_ms" in policy and first["a"] == server.budget
+    assert server.reasons() == {"b": "token_budget" if is_full else "shared_prefix"}
     computed = sum(sum(tokens.values()) for tokens in [first, *server.run()])
     assert computed == 2 * 13_000 - 6500 // shape.block_size * shape.block_size
 

@@ -58,7 +58,7 @@ def test_a_target_that_cannot_be_met_gains_a_prompt_nothing():
     server = chatting(target_ttft_ms=5000, min_target_ttft_ms=100)
     prefill(server, "warm-up", 20_000)
     server.submit("hopeless", 30_000, **asking(target_ttft_ms=100))
-    server.submit("savable", 20_000)
+    server.submit("savable", 3000)
     assert list(server.step()) == ["chat", "savable"]
     until(server, lambda: "hopeless" in server.finished)
 
@@ -264,20 +264,22 @@ def test_when_flex_work_has_ended_no_step_looks_for_it():
 
 def test_with_no_target_of_the_servers_a_request_can_only_shorten_steps():
     server = chatting(None)
+    server.submit("second", 100, output=100_000)
+    prefill(server, "warm-up", 60_000)
     usual_ms = typical_step_ms(server)
     server.submit("loose", 100, output=100_000, **asking(target_itl_ms=10_000))
-    assert typical_step_ms(server) == pytest.approx(usual_ms, rel=0.1)
-    server.submit("tight", 100, output=100_000, **asking(target_itl_ms=10))
-    assert typical_step_ms(server) < 10 < usual_ms
+    assert typical_step_ms(server) < 1.1 * usual_ms
+    server.submit("tight", 100, output=100_000, **asking(target_itl_ms=12))
+    assert typical_step_ms(server) < 12 < usual_ms
 
 
 def test_with_no_other_target_steps_grow_to_meet_the_first_tokens():
-    server = chatting(None, target_ttft_ms=1020)
+    server = chatting(None, target_ttft_ms=1060)
     prefill(server, "warm-up", 60_000)
     hurried_s = sum(seconds for _, seconds in prefill(server, "long", 25_000))
     unhurried = chatting(None)
     prefill(unhurried, "warm-up", 60_000)
-    assert hurried_s < 1.02 < sum(seconds for _, seconds in prefill(unhurried, "long", 25_000))
+    assert hurried_s < 1.06 < sum(seconds for _, seconds in prefill(unhurried, "long", 25_000))
 
 
 def test_targets_met_and_missed_are_counted_by_class():

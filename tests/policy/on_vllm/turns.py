@@ -8,7 +8,7 @@ import math
 from itertools import product
 
 # The policy's constants, stated again so that a change to one is noticed.
-AGEING, PATIENCE_S, PATIENCE, BEHIND = 30, 1.0, 6, 1.5
+AGEING, PATIENCE_S, PATIENCE, BEHIND, MOST_BACKLOGS = 30, 1.0, 10, 1.5, 2.5
 FIRST_GUESS_S = 25e-6
 # How deep in a prompt attention may seem to double what a token costs.
 DEPTHS = (2**9, 2**12, math.inf)
@@ -30,11 +30,15 @@ class Turns:
         self._prices = list(product((FIRST_GUESS_S, true_s / 3, true_s, 3 * true_s), DEPTHS))
         # The lengths of the prompts that were in hand when each arrived.
         self._behind = {}
+        # The most tokens that had been in hand by then.
+        self._peak = {}
 
     def note_arrivals(self):
         prompts = self._step.prompts
         for request in prompts.keys() - self._behind.keys():
             self._behind[request] = [r.num_tokens for r in prompts if r is not request]
+            in_hand = sum(r.num_tokens for r in prompts)
+            self._peak[request] = max([in_hand, *self._peak.values()])
 
     def goes_first(self, request, other):
         return all(self._latest(request, *at) < self._earliest(other, *at) for at in self._prices)
@@ -59,13 +63,15 @@ class Turns:
         )
         # A hit can make any of them the shorter. Sizes are compared by their power of two.
         ahead_s = sum(
-            min(per_token * work(0, n, depth), 2 * whole_s) for n in self._behind[request]
+            min(per_token * work(0, n, depth), 4 * whole_s) for n in self._behind[request]
         )
-        return arrived_s + BEHIND * ahead_s + min(ageing * left_s, PATIENCE_S + PATIENCE * whole_s)
+        peak_s = per_token * work(0, self._peak[request], depth)
+        patience_s = min(BEHIND * ahead_s + PATIENCE * whole_s, MOST_BACKLOGS * peak_s)
+        return arrived_s + min(BEHIND * ahead_s + ageing * left_s, PATIENCE_S + patience_s)
 
     def _earliest(self, request, per_token, depth):
         step = self._step
         start = max(step.starts.get(request, 0), step.prompts[request], step.most_hit[request])
         left_s = per_token * work(start, request.num_tokens, depth) * (not is_interrupted(request))
-        wait_s = min(AGEING * left_s, PATIENCE_S + PATIENCE * left_s)
+        wait_s = min(AGEING * left_s, PATIENCE_S + MOST_BACKLOGS * left_s)
         return step.arrived_s[request] + min(wait_s, self._scenario.cold_wait_s or wait_s)
