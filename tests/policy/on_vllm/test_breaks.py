@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 from vllm._prefill import slots
-from vllm._prefill.adaptive import order, planner, size
+from vllm._prefill.adaptive import order, planner
 from vllm._prefill.features import holding, shares
 from vllm._prefill.guard.policy import GuardedPolicy
 from vllm._prefill.step import admission, plan, policy, stats
@@ -96,6 +96,14 @@ def longer_by(factor):
     return sabotage
 
 
+def always_gives_way(limit_for):
+    def longer(*arguments):
+        limit = limit_for(*arguments)
+        return limit._replace(seconds=2 * limit.seconds, growth="wait")
+
+    return longer
+
+
 def keeps_every_record(record):
     def keep(self, step):
         vars(self).setdefault("records", []).append(step)
@@ -151,7 +159,7 @@ BREAKS = [
     ("use: budget and time", UNTARGETED, planner, "size_chunk", longer_by(0.5)),
     ("target", TIMED, planner, "size_chunk", longer_by(2)),
     ("cap: the_learned", TIMED, planner, "size_chunk", longer_by(1.2)),
-    ("cap: it_gave_way", TIMED, size, "_FOR_THE_TARGET", becomes(1.001)),
+    ("cap: it_gave_way", TIMED, planner, "step_limit", always_gives_way),
     ("size", UNTARGETED, planner, "size_chunk", longer_by(4)),
     ("overdue: passed", STARVING, order, "turn", never_ages),
     ("overdue: its room", STARVING, room.Room, "keep_for", returns(True)),
