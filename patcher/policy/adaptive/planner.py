@@ -55,7 +55,7 @@ class Adaptive(Planner):
         self._model = StepTimeModel(config.max_num_batched_tokens)
         self._timer = StepTimer(self._model, self._stages)
         # Keys compare only if one price made them all, so this follows the model's in jumps.
-        self._price = self._price_seen = self._model.price
+        self._price, self._next_pricing = self._model.price, 0
         self._peak_s = 0.0
         self._grown: Counter[str] = Counter()
         self._decodes_alone: Work | None = None
@@ -75,7 +75,7 @@ class Adaptive(Planner):
         return Position(self._key(request, work_s), MAIN, work_s)
 
     def before_step(self) -> tuple[Collection[Request], list[Request]]:
-        if self._model.price is not self._price_seen:
+        if self._scheduler.current_step >= self._next_pricing:
             self._follow_the_price()
         return (), []
 
@@ -154,14 +154,16 @@ class Adaptive(Planner):
 
     def _follow_the_price(self) -> None:
         old, new = self._price, self._model.price
-        self._price_seen = new
         depth = self._scheduler.max_model_len // 2
-        if not all(SAME**-2 < new.of(at, 1) / old.of(at, 1) < SAME**2 for at in (0, depth)):
-            self._price, self._peak_s = new, self._peak_s * new.per_token / old.per_token
+        changes = new.per_token / old.per_token, new.of(depth, 1) / old.of(depth, 1)
+        if max(changes) > SAME**2 or min(changes) < SAME**-2:
+            self._price, self._peak_s = new, self._peak_s * changes[0]
             for request in self._scheduler.requests.values():
                 if request.num_tokens == request.num_prompt_tokens:
                     self._set_times(request)
             self.queue.reorder_all()
+            # However noisy the price, that moves one request a step on average.
+            self._next_pricing = self._scheduler.current_step + len(self.queue)
 
     def _work_left(self, request: Request) -> float:
         return self._price.of(*stretch_left(request))

@@ -26,18 +26,19 @@ _FLEX_HEADROOM = 0.1
 
 class WithShares(Adaptive):
     @cached_property
-    def _unusual(self) -> set[Request]:
-        """While there is none, no step has to look at each request."""
-        return set()
+    def _unusual(self) -> dict[str, Request]:
+        """By id. While there is none, no step has to look at each request."""
+        return {}
 
     def on_queued(self, request: Request, is_new: bool, now: float) -> None:
         if asked(request) != Asked() or self._rank(request) != (0, 0):
-            self._unusual.add(request)
+            self._unusual[request.request_id] = request
         super().on_queued(request, is_new, now)
 
     def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
-        if self._unusual and output.finished_req_ids:
-            self._unusual.difference_update([r for r in self._unusual if r.is_finished()])
+        for name in output.finished_req_ids:
+            if name in self._unusual and self._unusual[name].is_finished():
+                del self._unusual[name]
         super().on_scheduled(output, step)
 
     def position(self, request: Request) -> Position:

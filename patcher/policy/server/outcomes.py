@@ -45,7 +45,7 @@ class WithOutcomes(PrefillPolicy):
     def step_done(self, output: object) -> None:
         super().step_done(output)
         now = self._last_output = self.planner.now
-        while self._ending and self._ending[0][0] is output:
+        while any(step is output for step, _ in self._ending):
             request = self._ending.popleft()[1]
             if self._unanswered.get(request.request_id) is request:
                 del self._unanswered[request.request_id]

@@ -41,6 +41,13 @@ def dead_knob(config: Any) -> str | None:
 
 def obstacle(vllm_config: Any) -> str | None:
     """Why the chosen policy cannot run under this configuration, or None if it can."""
+    try:
+        return _known_obstacle(vllm_config)
+    except AttributeError as error:
+        return f"this release's configuration is not as expected ({error})"
+
+
+def _known_obstacle(vllm_config: Any) -> str | None:
     config, model = vllm_config.scheduler_config, vllm_config.model_config
     if model.is_diffusion:
         return "diffusion models schedule whole canvases of tokens"

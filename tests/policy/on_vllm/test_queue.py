@@ -32,3 +32,16 @@ def test_a_step_moves_few_requests_however_many_age_or_are_released_together(kno
             server.now += 100
             assert put.call_count < 300
     assert server.finished
+
+
+def test_a_noisy_price_does_not_keep_sorting_a_deep_queue():
+    server = Server(DENSE, 1024, **adaptive(None))
+    for number in range(1500):
+        server.submit(str(number), 3000)
+    costs = [server.cost.scaled(factor) for factor in (1, 2)]
+    sort = WaitingQueue.reorder_all
+    with mock.patch.object(WaitingQueue, "reorder_all", autospec=True, side_effect=sort) as sorts:
+        for step in range(200):
+            server.cost = costs[step // 20 % 2]
+            server.step()
+    assert sorts.call_count == 1

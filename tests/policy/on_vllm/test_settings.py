@@ -242,3 +242,10 @@ def test_a_knob_that_the_rust_front_end_would_ignore_is_refused(knobs, named, mo
         build_config(DENSE, **adaptive(), **knobs)
     build_config(DENSE, **adaptive(), target_ttft_ms=900)
     assert "Rust front end reads no target headers" in log.text
+
+
+def test_a_configuration_that_has_drifted_stops_no_server_under_a_profile(log):
+    config = build_config(DENSE, prefill_policy="adaptive", prefill_profile_knobs="prefill_policy")
+    config.model_config = object()
+    check_supported(config)
+    assert "falls back to stock: this release's configuration is not as expected" in log.text
