@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import runpy
 
 import pytest
 
@@ -84,7 +83,9 @@ def assert_costs(tree, release, features):
                 code = max(map(str.strip, edit.code.splitlines()), key=len)
                 stock = before[f"vllm/{rule.file}"][1].decode()
                 assert path.read_text().count(code) == stock.count(code)
-    assert runpy.run_path(tree.package / FEATURES_FILE)["LEFT_OUT"] == tuple(sorted(features))
+    written = {"__package__": "patcher.policy"}
+    exec((tree.package / FEATURES_FILE).read_text(), written)
+    assert written["LEFT_OUT"] == tuple(sorted(features))
     checked = tree.run("--check")
     assert (checked["exit_code"], checked["left_out"]) == (0, report["left_out"])
     assert tree.code("--revert") == 0
