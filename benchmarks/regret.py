@@ -122,9 +122,9 @@ def main() -> int:
         "--seeds",
         type=int,
         nargs=2,
-        default=(5000, 5300),
+        default=(6000, 6300),
         metavar=("FIRST", "END"),
-        help="END is left out (default: 5000 5300; develop on seeds below 3000)",
+        help="END is left out (default: 6000 6300; develop on seeds below 3000)",
     )
     parser.add_argument("--seed", type=int, help="one set-up alone")
     parser.add_argument("--target", choices=TARGETS_MS, help="only this one, in ms (default: both)")

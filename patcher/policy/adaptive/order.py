@@ -1,5 +1,7 @@
 """Who goes next. One number orders the prompts, and waiting ages them with no further rule."""
 
+from collections import deque
+
 from ..vllm_view.state import Wait
 from .step_time import Price
 
@@ -12,7 +14,36 @@ _PATIENCE_S, _PATIENCE = 1.0, 10
 _BEHIND = 1.5
 # No deadline is further off than this many times the largest recent backlog, about the worst that
 # first-come order would have made anyone wait. That peak is of about this many arrivals.
-_MOST_BACKLOGS, PEAK_OF_PROMPTS = 2.5, 512
+_MOST_BACKLOGS, _PEAK_OF_PROMPTS = 2.5, 512
+# Of a full server's requests, about this share waits for its prompt and the rest decode.
+_WAITING = 0.7
+
+
+class Peak:
+    """The largest recent backlog, less what has piled up only because long prompts were passed.
+
+    In first-come order a backlog is among the latest arrivals, as many as the server has held.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = self._latest_s = 0.0
+        self._latest: deque[float] = deque()
+        self._most_requests = 0.0
+
+    def note_arrival(self, work_s: float, backlog_s: float, requests: int) -> None:
+        keep = 1 - 1 / _PEAK_OF_PROMPTS
+        self._most_requests = max(keep * self._most_requests, requests, 1)
+        self._latest.append(work_s)
+        self._latest_s += work_s
+        while len(self._latest) > self._most_requests:
+            self._latest_s -= self._latest.popleft()
+        self.seconds = max(
+            keep * self.seconds, work_s, min(backlog_s + work_s, _WAITING * self._latest_s)
+        )
+
+    def scale(self, factor: float) -> None:
+        self.seconds, self._latest_s = factor * self.seconds, factor * self._latest_s
+        self._latest = deque(factor * work_s for work_s in self._latest)
 
 
 def set_times(wait: Wait, price: Price) -> None:

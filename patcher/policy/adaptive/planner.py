@@ -56,7 +56,7 @@ class Adaptive(Planner):
         self._timer = StepTimer(self._model, self._stages)
         # Keys compare only if one price made them all, so this follows the model's in jumps.
         self._price, self._next_pricing = self._model.price, 0
-        self._peak_s = 0.0
+        self._peak = order.Peak()
         self._grown: Counter[str] = Counter()
         self._decodes_alone: Work | None = None
         self._last_step: StepRecord | None = None
@@ -136,7 +136,7 @@ class Adaptive(Planner):
     def _target_s(self) -> float:
         return self.config.target_itl_ms / 1000 / self._stages or math.inf
 
-    def _start_waiting(self, request: Request, now: float) -> None:
+    def _start_waiting(self, request: Request, now: float, is_accepted: bool = True) -> None:
         wait = state_of(request).wait
         wait.since, wait.came_with = now, stretch_left(request)
         work_s = self._work_left(request)
@@ -145,8 +145,11 @@ class Adaptive(Planner):
             self.queue.work_up_to(most_s) + sum([s for s in running if s <= most_s])
             for most_s in (2 * work_s, math.inf)
         )
-        self._peak_s = max(self._peak_s * (1 - 1 / order.PEAK_OF_PROMPTS), backlog_s + work_s)
-        wait.behind, wait.peak = ahead_s / work_s, self._peak_s / work_s
+        if is_accepted:
+            self._peak.note_arrival(
+                work_s, backlog_s, len(self._scheduler.running) + len(self.queue) + 1
+            )
+        wait.behind, wait.peak = ahead_s / work_s, max(1.0, self._peak.seconds / work_s)
         self._set_times(request)
 
     def _set_times(self, request: Request) -> None:
@@ -157,7 +160,8 @@ class Adaptive(Planner):
         depth = self._scheduler.max_model_len // 2
         changes = new.per_token / old.per_token, new.of(depth, 1) / old.of(depth, 1)
         if max(changes) > SAME**2 or min(changes) < SAME**-2:
-            self._price, self._peak_s = new, self._peak_s * changes[0]
+            self._price = new
+            self._peak.scale(changes[0])
             for request in self._scheduler.requests.values():
                 if request.num_tokens == request.num_prompt_tokens:
                     self._set_times(request)

@@ -50,9 +50,7 @@ class WithShedding(Adaptive):
         now, alone = self.now, Work.of(Decodes(), [stretch_left(request)])
         if self._model.predict(alone) > ttft_target_s(request, self.config):
             return math.inf
-        peak_s = self._peak_s
-        self._start_waiting(request, now)
-        self._peak_s = peak_s  # it may yet be refused
+        self._start_waiting(request, now, is_accepted=False)
         new, accepted, delay_s = self._forecast(request)
         backlog_s = delay_s + sum(prompt.seconds for prompt in accepted)
         if is_flex(request):
