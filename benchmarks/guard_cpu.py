@@ -13,7 +13,7 @@ from patcher.engine.trees import patched_tree
 from patcher.engine.wheels import stock_tree
 from patcher.report.text import format_table
 
-SAMPLES, INTERVAL_S = 20_000, 0.0002
+SAMPLES, INTERVAL_S = 10_000, 0.0002
 GUARD = "/_prefill/guard/"
 
 

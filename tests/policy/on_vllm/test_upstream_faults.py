@@ -11,6 +11,7 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from .harness import DENSE, HYBRID, Server, adaptive, eagle, image, slots
+from .test_blocked import arrived, with_remote
 
 POLICIES = pytest.mark.parametrize(
     "knobs", [{}, slots(4), adaptive()], ids=["stock", "slots", "adaptive"]
@@ -108,3 +109,22 @@ def test_a_client_may_leave_during_its_prompt_with_the_host_tier_on(knobs):
     stays = server.submit("stays", 500)
     server.run()
     assert stays.is_finished()
+
+
+def test_under_priorities_the_oldest_stock_deadlocks_on_a_loaded_prompt(stock, release):
+    """It tries only the urgent prompt, which lacks the room that the loaded one holds."""
+    if release != (0, 24):
+        pytest.skip("shown on the oldest release")
+
+    def run(**arguments):
+        shape = replace(DENSE, max_model_len=30_000, kv_tokens=30_000)
+        answers = {"loaded": (16_000, True)}
+        server = with_remote(answers, shape=shape, scheduling_policy="priority", **arguments)
+        server.submit("loaded", 16_100, priority=1)
+        server.step(**arrived("loaded"))
+        server.submit("urgent", 20_000, priority=0)
+        return server.run(limit=50)
+
+    assert run(**adaptive())
+    with pytest.raises(AssertionError, match="stalled"):
+        run(**stock())
