@@ -27,6 +27,7 @@ class RequestResult:
     service_tier: str | None = None  # Its class.
     target_ttft_ms: float | None = None  # Its own, which replace the run's.
     target_itl_ms: float | None = None
+    tenant: str | None = None
     refused: bool = False  # For overload.
     cut_off_s: float | None = None  # When a time-limited run ended without its last token.
 

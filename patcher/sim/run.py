@@ -89,6 +89,7 @@ class Simulation:
             service_tier=request.service_tier,
             target_ttft_ms=request.target_ttft_ms,
             target_itl_ms=request.target_itl_ms,
+            tenant=request.tenant,
         )
         results.append(result)
         self._tally.sent(request)

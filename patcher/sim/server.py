@@ -206,7 +206,7 @@ class Server:
 
 def _extra_args(request: Request) -> dict[str, object] | None:
     """What a client would put in `vllm_xargs`."""
-    names = ("service_tier", "target_ttft_ms", "target_itl_ms")
+    names = ("service_tier", "target_ttft_ms", "target_itl_ms", "tenant")
     return {name: value for name in names if (value := getattr(request, name))} or None
 
 

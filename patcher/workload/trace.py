@@ -23,6 +23,8 @@ class Request(NamedTuple):
     service_tier: str | None = None
     target_ttft_ms: float | None = None
     target_itl_ms: float | None = None
+    tenant: str | None = None
+    prompt_logprobs: bool = False  # vLLM then never reads the prefix cache for it.
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..config import Config, policy_name
-from ..features.holding import WithSessions
-from ..features.shares import WithShares
-from ..features.shedding import WithShedding
+from ..features.full import FullAdaptive
 from ..log import logger
 from ..recorder.hooks import Recorder
 from ..slots import Slots
@@ -17,10 +15,6 @@ from ..vllm_view.release import Release, Scheduler
 from .live import LiveProfile, Rejected
 from .outcomes import WithOutcomes
 from .settings import check_supported
-
-
-class FullAdaptive(WithSessions, WithShedding, WithShares):
-    pass
 
 
 class PrefillControl:
