@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import secrets
 import signal
 import sys
@@ -22,6 +23,7 @@ from patcher.client.outcome import gate_failure, replay_details
 from patcher.client.payloads import request_payload
 from patcher.client.replay import Replay, replay
 from patcher.client.server import Server
+from patcher.knobs.environ import read_variable
 from patcher.report.replay_text import format_replay, replay_remarks
 from patcher.report.trace_text import trace_heading
 from patcher.results.reported import ReportedRun
@@ -38,7 +40,7 @@ def main(argv: list[str]) -> int:
     print(trace_heading(trace), end="\n\n", file=sys.stderr if args.json else None, flush=True)
     model, run = asyncio.run(_run(args, trace, server))
     summary = summarise(run.results, "measured", targets, args.short_tokens)
-    details = replay_details(run, trace, server.url, model, args.prompt_seed)
+    details = replay_details(run, trace, server, model, args.prompt_seed)
     if args.json:
         source = {"name": trace.name, "synthetic": trace.synthetic, "estimated": trace.estimated}
         added = {"trace": source, "replay": details, "per_request": per_request(run.results)}
@@ -92,6 +94,12 @@ def _parser() -> argparse.ArgumentParser:
         "--ignore-eos",
         action="store_true",
         help="make logged requests run to their max_tokens, as token prompts always do",
+    )
+    parser.add_argument(
+        "--tenant-header",
+        default=read_variable(os.environ, "TENANT_HEADER"),
+        metavar="NAME",
+        help="send each request's tenant in this header (default: $TENANT_HEADER)",
     )
     parser.add_argument(
         "--prompt-seed",

@@ -42,7 +42,7 @@ def server_from_arguments(args: argparse.Namespace) -> Server:
     if args.api_key_env and not api_key:
         # Not named, in case the key itself was passed.
         raise UserError("the variable that --api-key-env names is empty or not set")
-    return Server(args.url, api_key, args.timeout)
+    return Server(args.url, api_key, args.timeout, getattr(args, "tenant_header", None))
 
 
 def _token_range(text: str) -> range:

@@ -21,6 +21,7 @@ from patcher.cli.trace_arguments import (
 )
 from patcher.report.comparison import format_comparison
 from patcher.report.simulation_text import format_knobs, modelled_notice
+from patcher.report.tenant_text import format_tenants
 from patcher.report.text import printable
 from patcher.report.trace_text import trace_heading
 from patcher.results.reported import ReportedRun
@@ -37,7 +38,7 @@ def main(argv: list[str]) -> int:
     check_html(args)
     compared = settings_to_compare(settings_from_arguments(args), args.compare)
     machine, targets = machine_from_arguments(args), targets_from_arguments(args)
-    trace = trace_from_arguments(args)
+    trace = trace_from_arguments(args, compared.values())
     jobs = [job_for(trace, machine, each, **engine_options(args)) for each in compared.values()]
     jobs = [replace(job, replicas=args.replicas, routing=args.routing) for job in jobs]
     with (
@@ -90,7 +91,8 @@ def main(argv: list[str]) -> int:
         print(trace_heading(trace), notice, "", sep="\n")
         for name, each in compared.items():
             print(printable(f"{name}: {format_knobs(each.values())}"))
-        print("", format_comparison(summaries), *remarks, sep="\n")
+        tables = "\n\n".join([format_comparison(summaries), *format_tenants(summaries)])
+        print("", tables, *remarks, sep="\n")
     if args.html:
         from patcher.report.html.pages import runs_page
 

@@ -1,8 +1,13 @@
 """The arguments of every command that takes a trace."""
 
 import argparse
+import os
+from collections.abc import Iterable
 
 from patcher.cli.numbers import non_negative_float, non_negative_int, positive_float, positive_int
+from patcher.knobs.environ import read_variable
+from patcher.knobs.resolve import resolve
+from patcher.knobs.settings import Settings
 from patcher.workload import Trace, load_trace
 from patcher.workload.builtin import WORKLOADS
 from patcher.workload.generated import EXAMPLE
@@ -55,6 +60,11 @@ def add_trace_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
     )
     group.add_argument("--only-model", metavar="NAME", help="keep a log's requests for this model")
     group.add_argument(
+        "--show-tenants",
+        metavar="NAME,...",
+        help="a log's tenants whose ids are no secret (default: those in TENANT_WEIGHTS)",
+    )
+    group.add_argument(
         "--raw-times",
         action="store_true",
         help="keep a coarse clock's times (default: spread arrivals evenly inside each tick)",
@@ -84,7 +94,10 @@ def add_pacing_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def trace_from_arguments(args: argparse.Namespace, *, keep_bodies: bool = False) -> Trace:
+def trace_from_arguments(
+    args: argparse.Namespace, settings: Iterable[Settings] = (), *, keep_bodies: bool = False
+) -> Trace:
+    """`settings` are those that it will run under, beside the command's own knobs."""
     trace = load_trace(
         args.trace,
         tokenizer=args.tokenizer,
@@ -95,11 +108,20 @@ def trace_from_arguments(args: argparse.Namespace, *, keep_bodies: bool = False)
         time_unit=args.time_unit,
         only_model=args.only_model,
         columns=args.columns,
+        named_tenants=_named_tenants(args, settings),
     )
     trace = trace.select(args.skip, args.limit).scale_time(args.time_scale)
     if "max_pause_s" in args:
         return trace.paced(args.concurrency, args.max_pause_s, args.time_limit_s)
     return trace
+
+
+def _named_tenants(args: argparse.Namespace, settings: Iterable[Settings]) -> set[str]:
+    if "tenant_weights" in args:
+        settings = [*settings, resolve(vars(args), os.environ, args.profile)]
+    lists = [args.show_tenants, read_variable(os.environ, "TENANT_WEIGHTS")]
+    lists += (each.values().get("tenant_weights") for each in settings)
+    return {item.partition("=")[0].strip() for text in lists if text for item in text.split(",")}
 
 
 def _columns(text: str) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from patcher.client.replay import Replay
+from patcher.client.server import Server
 from patcher.results import Summary
 from patcher.results.summarise import distribution
 from patcher.results.summary import Distribution
@@ -17,19 +18,21 @@ class ReplayDetails(TypedDict):
     not_sent: int
     cut_short: int
     send_lag_ms: Distribution | None
+    tenant_header: str | None
 
 
 def replay_details(
-    run: Replay, trace: Trace, url: str, model: str, prompt_seed: int
+    run: Replay, trace: Trace, server: Server, model: str, prompt_seed: int
 ) -> ReplayDetails:
     return ReplayDetails(
-        url=url,
+        url=server.url,
         model=model,
         prompt_seed=prompt_seed,
         interrupted=run.interrupted,
         not_sent=len(trace.requests) - len(run.results),
         cut_short=run.cut_short,
         send_lag_ms=distribution([lag * 1000 for lag in run.send_lags_s]),
+        tenant_header=server.tenant_header,
     )
 
 

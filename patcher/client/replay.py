@@ -101,6 +101,7 @@ def _result_for(request: Request, turns: Counter[str | None]) -> RequestResult:
         service_tier=request.service_tier,
         target_ttft_ms=request.target_ttft_ms,
         target_itl_ms=request.target_itl_ms,
+        tenant=request.tenant,
     )
 
 

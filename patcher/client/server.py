@@ -1,6 +1,7 @@
 """A connection to an OpenAI-compatible server."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
@@ -19,17 +20,33 @@ _MAX_ERROR_BYTES = 65_536
 _MAX_ERROR_CHARACTERS = 300
 _READ_TIMEOUT_S = 30
 _KEEP_ALIVE_S = 2  # Under vLLM's 5 s, so that no request goes out on a closing connection.
+_FREE_HEADER = re.compile(
+    r"(?!content-|(?:authorization|connection|host|transfer-encoding)$)[a-z0-9_.-]+",
+    re.IGNORECASE | re.ASCII,
+)
 
 
 class Server:
     """Use as `async with Server(url) as server`. Redirects are never followed."""
 
-    def __init__(self, url: str, api_key: str | None = None, timeout_s: float = 600) -> None:
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        timeout_s: float = 600,
+        tenant_header: str | None = None,
+    ) -> None:
         self.url = _base_url(url)
         self._api_key = (api_key or "").strip()
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise UserError("the API key has characters that an HTTP header cannot carry")
         self._timeout_s = timeout_s
+        if tenant_header and not _FREE_HEADER.fullmatch(tenant_header):
+            raise UserError(
+                "--tenant-header (TENANT_HEADER): expected the name of a header that the request "
+                "does not need for something else, such as X-Tenant"
+            )
+        self.tenant_header = tenant_header or None
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -68,12 +85,14 @@ class Server:
         self, payload: Payload, result: RequestResult, clock: Callable[[], float]
     ) -> None:
         """Send one request, and fill in `result` on `clock`. A failure becomes its `error`."""
-        stream = CompletionStream(result)
+        stream, headers = CompletionStream(result), {"Content-Type": "application/json"}
+        if self.tenant_header and result.tenant:
+            headers[self.tenant_header] = result.tenant
         try:
             async with self._session.post(
                 self.url + payload.path,
                 data=payload.body,
-                headers={"Content-Type": "application/json"},
+                headers=headers,
                 allow_redirects=False,
             ) as response:
                 await _check_status(response)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from patcher.client.outcome import ReplayDetails
 from patcher.report.comparison import format_comparison
+from patcher.report.tenant_text import format_tenants
 from patcher.report.text import format_number, printable
 from patcher.results import Summary
 
@@ -13,7 +14,8 @@ _NOTABLE_LAG_MS = 50
 
 def format_replay(summary: Summary, details: ReplayDetails) -> str:
     remarks = "\n".join(map(printable, replay_remarks(summary, details)))
-    return f"{format_comparison({details['model']: summary})}\n\n{remarks}"
+    runs = {details["model"]: summary}
+    return "\n\n".join([format_comparison(runs), *format_tenants(runs), remarks])
 
 
 def replay_remarks(summary: Summary, details: ReplayDetails) -> Iterator[str]:
@@ -26,6 +28,8 @@ def replay_remarks(summary: Summary, details: ReplayDetails) -> Iterator[str]:
         yield f"Send lag, included in TTFT: p50 {p50} ms, p99 {p99} ms, max {most} ms."
         if lag["p99"] > _NOTABLE_LAG_MS:
             yield "This client fell behind the trace; give it a core of its own."
+    if summary["tenant_count"] and not details["tenant_header"]:
+        yield "The server was not told the tenants; name its header with --tenant-header."
     if details["cut_short"]:
         yield f"Answers shorter than the trace's: {details['cut_short']:,}."
     errors = list(summary["errors"].items())

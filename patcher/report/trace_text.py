@@ -9,6 +9,7 @@ from patcher.workload.spread import Spread
 from patcher.workload.trace import Trace
 
 _ESTIMATED = "Token counts are estimated from the text; pass --tokenizer for exact ones."
+_TENANT_HEADER = ("Tenant", "Requests", "Prompt tokens", "Output tokens")
 
 
 def trace_heading(trace: Trace) -> str:
@@ -38,10 +39,15 @@ def _pacing_lines(trace: Trace) -> Iterator[str]:
 def format_description(description: Description) -> str:
     header, *rows = spread_rows(description)
     facts = description_facts(description)
+    tenants = [
+        [name, *map(format_number, (own["requests"], own["prompt_tokens"], own["output_tokens"]))]
+        for name, own in description["tenants"].items()
+    ]
     return "\n\n".join(
         [
             "\n".join(f"{label:<17}{fact}" for label, fact in facts.items()),
             format_table(header, rows),
+            *([format_table(_TENANT_HEADER, tenants)] if tenants else []),
             *(textwrap.fill(sentence, 88) for sentence in description["findings"]),
         ]
     )
@@ -75,6 +81,8 @@ def description_facts(description: Description) -> dict[str, str]:
         )
     if sessions := description["sessions"]:
         facts["Sessions"] = f"{sessions['count']:,}"
+    if tenants := description["tenant_count"]:
+        facts["Tenants"] = f"{tenants:,}"
     if classes := description["classes"]:
         facts["Classes"] = printable(", ".join(f"{n:,} {name}" for name, n in classes.items()))
     if needed := description["working_set"]:

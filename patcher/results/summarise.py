@@ -18,6 +18,7 @@ from patcher.results.summary import (
     Times,
 )
 from patcher.results.targets import Targets, targets_of
+from patcher.workload.tenants import by_tenant, count_tenants
 
 with needs_analysis_extra("summarising latencies"):
     import numpy as np
@@ -66,6 +67,8 @@ def summarise(
             for tier in sorted(tiers)
             if tiers != {DEFAULT_TIER}
         },
+        tenant_count=count_tenants(results),
+        tenants={name: _group(own, targets, total_s) for name, own in by_tenant(results).items()},
     )
 
 

@@ -74,6 +74,8 @@ class Summary(TypedDict):
     good_requests_per_s: float | None
     sessions: Sessions | None
     classes: dict[str, Group]  # By service tier. Empty where all are of the default one.
+    tenant_count: int
+    tenants: dict[str, Group]  # The ten busiest, "(others)" and "(none)". Empty without tenants.
 
 
 def upgraded(saved: Mapping[str, Any]) -> Summary:
@@ -81,4 +83,5 @@ def upgraded(saved: Mapping[str, Any]) -> Summary:
     counts = {"refused": 0, "unfinished": 0, "good_requests_per_s": None}
     unknown = dict.fromkeys(("accepted_inside_targets", "requests_per_s", "output_tokens_per_s"))
     groups = {name: counts | unknown | saved[name] for name in get_args(GroupName) if name in saved}
-    return cast(Summary, {**counts, "sessions": None, "classes": {}, **saved, **groups})
+    later = {"sessions": None, "classes": {}, "tenant_count": 0, "tenants": {}}
+    return cast(Summary, {**counts, **later, **saved, **groups})

@@ -7,6 +7,7 @@ from typing import TypedDict
 from patcher.workload.findings import Long, findings
 from patcher.workload.reuse import Reuse, find_reuse
 from patcher.workload.spread import Spread, spread
+from patcher.workload.tenants import by_tenant, count_tenants
 from patcher.workload.trace import Trace
 from patcher.workload.waves import Waves, find_waves, peak_per_second
 from patcher.workload.working_set import WorkingSet, find_working_set
@@ -33,6 +34,12 @@ class ReusablePrefix(TypedDict):
     block_tokens: int
 
 
+class Demand(TypedDict):
+    requests: int
+    prompt_tokens: int  # In all.
+    output_tokens: int
+
+
 class Description(TypedDict):
     format: int
     name: str
@@ -55,6 +62,8 @@ class Description(TypedDict):
     sessions: Sessions | None
     classes: dict[str, int]  # Requests by `service_tier`; empty if none has one.
     working_set: WorkingSet | None
+    tenant_count: int
+    tenants: dict[str, Demand]  # Grouped by `by_tenant`.
 
 
 def describe(
@@ -103,6 +112,15 @@ def describe(
         sessions=_sessions(trace),
         classes={} if tiers.keys() == {"default"} else dict(tiers.most_common()),
         working_set=working_set,
+        tenant_count=count_tenants(trace.requests),
+        tenants={
+            name: Demand(
+                requests=len(own),
+                prompt_tokens=sum(request.prompt_tokens for request in own),
+                output_tokens=sum(request.output_tokens for request in own),
+            )
+            for name, own in by_tenant(trace.requests).items()
+        },
     )
 
 

@@ -14,7 +14,7 @@ PREFIX = "poisson:"
 EXAMPLE = f"{PREFIX}rate=2,prompt=200-6000,output=200"
 _KEYS = (
     *("rate", "prompt", "output", "requests", "shared", "priority"),
-    *("service_tier", "target_ttft_ms", "target_itl_ms"),
+    *("service_tier", "target_ttft_ms", "target_itl_ms", "tenant"),
 )
 
 

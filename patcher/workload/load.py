@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
@@ -41,14 +41,18 @@ def load_trace(
     time_unit: str | None = None,
     only_model: str | None = None,
     columns: Mapping[str, str] | None = None,
+    named_tenants: Collection[str] = (),
 ) -> Trace:
     """Read a file or a folder, or generate a workload from its name or recipe and `seed`.
 
     `tokenizer` and `keep_bodies` apply to request logs, and `block_tokens` to `hash_ids`, whose
     size is otherwise inferred. `raw_times` keeps a coarse clock's ticks. `columns` maps roles,
-    such as "arrival", to names of columns or dotted paths.
+    such as "arrival", to names of columns or dotted paths. Of a log's tenants, only the
+    `named_tenants` keep their ids.
     """
-    options = Options(tokenizer, block_tokens, keep_bodies, time_unit, only_model, columns or {})
+    options = Options(
+        tokenizer, block_tokens, keep_bodies, time_unit, only_model, columns or {}, named_tenants
+    )
     _check(options)
     if source in builtin.WORKLOADS:
         _refuse_log_options(source, options)

@@ -15,9 +15,13 @@ from patcher.workload.readers.times import TimeColumn
 from patcher.workload.trace import Request, Trace
 
 KIND = "vllm-prefill trace"
-FORMAT = 2
-# What format 2 added. A trace without any is written as format 1, which older releases read.
-_ADDED = ("session", "after", "think_s", "service_tier", "target_ttft_ms", "target_itl_ms")
+FORMAT = 3
+# The format that added each field. The oldest that will do is written, for older releases to read.
+_ADDED = {
+    **dict.fromkeys(("session", "after", "think_s"), 2),
+    **dict.fromkeys(("service_tier", "target_ttft_ms", "target_itl_ms"), 2),
+    **dict.fromkeys(("tenant", "prompt_logprobs"), 3),
+}
 
 
 def export_trace(trace: Trace, path: Path, *, overwrite: bool = False) -> None:
@@ -27,7 +31,9 @@ def export_trace(trace: Trace, path: Path, *, overwrite: bool = False) -> None:
 def _rows(trace: Trace) -> Iterator[dict[str, Any]]:
     yield {
         "kind": KIND,
-        "format": FORMAT if any(map(_added_fields, trace.requests)) else 1,
+        "format": max(
+            (_ADDED[name] for r in trace.requests for name in _added_fields(r)), default=1
+        ),
         "synthetic": trace.synthetic,
         "estimated": trace.estimated,
         "block_tokens": trace.block_tokens,
@@ -69,6 +75,8 @@ def read(name: str, header: Row, rows: Iterable[Row], lines: Lines) -> Trace:
     turns: dict[tuple[str, str], int] = {}
     for row in rows:
         extras = labels(row)
+        if row.get("prompt_logprobs") is True:
+            extras["prompt_logprobs"] = True
         if row.get("after"):
             after = _earlier_turns(row["after"], extras.get("session", ""), turns)
             extras |= {"after": after, "think_s": duration(row, "think_s")}

@@ -36,6 +36,7 @@ class FakeServer:
         self.api_key = None
         self.received = []
         self.times = []
+        self.headers = []
 
     async def handle(self, request):
         given = request.headers.get("Authorization")
@@ -45,6 +46,7 @@ class FakeServer:
             return web.json_response({"data": [{"id": "served"}]})
         body = await request.json()
         self.received.append((request.path, body))
+        self.headers.append(request.headers)
         self.times.append(time.perf_counter())
         return await self.answer(request, body)
 

@@ -139,6 +139,28 @@ def test_classes_and_targets_are_sent_and_reported_apart(server, replay):
     assert summary["classes"]["default"]["inside_targets"] == 0
 
 
+def test_tenants_are_sent_in_the_named_header_and_reported_apart(server, replay, monkeypatch):
+    row = mooncake(0, 9, [])
+    rows = jsonl(row | {"tenant": "Müller"}, row | {"tenant": "sk-secret"}, row)
+    options = ["--concurrency", "1", "--show-tenants", "Müller"]
+    monkeypatch.setenv("TENANT_HEADER", "X-Team")
+    _, summary = replay(rows, "--json", *options)
+    assert [headers.get("X-Team") for headers in server.headers] == ["Müller", "unnamed-1", None]
+    assert list(summary["tenants"]) == ["Müller", "unnamed-1", "(none)"]
+    assert "secret" not in str([summary, server.received])
+    monkeypatch.delenv("TENANT_HEADER")
+    _, text = replay(rows, *options)
+    assert "unnamed-1  served" in text
+    assert "not told the tenants" in text
+
+
+@pytest.mark.parametrize("name", ["X-Team: a", "a\r\nb", "Content-Length", "authorization"])
+def test_a_tenant_header_that_would_break_the_request_is_refused(server, replay, name):
+    code, text = replay(TWO, "--tenant-header", name)
+    assert (code, server.received) == (2, [])
+    assert "--tenant-header" in text
+
+
 @pytest.mark.parametrize("in_stream", [False, True])
 @pytest.mark.parametrize(("status", "refused"), [(429, 1), (503, 1), (500, 0)])
 def test_an_overload_refusal_is_no_crash(server, replay, status, refused, in_stream):

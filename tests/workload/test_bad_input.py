@@ -48,7 +48,7 @@ CASES = [
     (LOG + jsonl(logged(1, chat("a", max_tokens="\x1b[2J"))), "max_tokens: expected a whole"),
     (LOG + jsonl(logged(1, {"prompt": ["a", "b"]})), "line 2: prompt: expected one text"),
     (LOG.encode().replace(b"hi", b"\xe9"), "line 1: the text is not UTF-8"),
-    (jsonl({"kind": "vllm-prefill trace", "format": 3}), "this release reads 1 to 2, not 3"),
+    (jsonl({"kind": "vllm-prefill trace", "format": 4}), "this release reads 1 to 3, not 4"),
     (EXPORT + jsonl(EXPORT_ROW | {"session": "s", "after": ["x"]}), "line 2: after: expected ids"),
     (LOG + jsonl(logged(1, chat("a", n=10**6))), "line 2: n: expected 1 to 1,024"),
     (jsonl(chat("a", vllm_xargs={"target_ttft_ms": "soon"})), "target_ttft_ms: expected a number"),

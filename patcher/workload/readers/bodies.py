@@ -8,7 +8,10 @@ from patcher.workload.limits import MAX_ANSWERS
 from patcher.workload.readers.fields import RowError, field_name, integer, show, token_count
 from patcher.workload.readers.json_rows import Row, parse_object
 
-_LOG_FIELDS = {"request_id", "timestamp_ms", "timestamp", "response", "usage"}
+_LOG_FIELDS = {
+    *("request_id", "timestamp_ms", "timestamp", "response", "usage"),
+    *("headers", "tenant", "tenant_id"),
+}
 _ROUTE_FIELDS = ("url", "path", "endpoint", "route")
 _POOLING_ROUTES = ("/embeddings", "/embed", "/rerank", "/score", "/classify", "/pooling")
 # An embedding's body has `input` too, but none of these.

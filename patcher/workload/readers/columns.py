@@ -36,7 +36,10 @@ class Columns:
         values: Row = {}
         for key, rest, role, path in self._present:
             if role not in values:
-                value = _lookup(row.get(key), rest) if rest else row.get(key)
+                value = row[key]
+                if rest and key == "headers" and isinstance(value, dict):  # They have no case.
+                    value, rest = {name.lower(): v for name, v in value.items()}, rest.lower()
+                value = _lookup(value, rest)
                 if value is not None and value != "":
                     values[role], self.name[role] = value, path
         self.found.update(values)

@@ -26,6 +26,11 @@ COLUMNS: Mapping[str, tuple[str, ...]] = {
     "request_id": ("request_id",),
     "model": ("body.model", "model"),
     "session": ("session_id",),
+    # Never the body's `user`, which a server does not go by either.
+    "tenant": (
+        *("tenant", "tenant_id", "metadata.user_api_key_team_id"),
+        *("headers.x-llm-d-inference-fairness-id", "headers.x-litellm-user_api_key_team_id"),
+    ),
     "priority": ("body.priority", "priority"),
     "hash_ids": ("hash_ids",),
     "body": ("body",),

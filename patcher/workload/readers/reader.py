@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from patcher.workload.readers.nested import NO_GENERATION
 from patcher.workload.readers.prefixes import BlockPrefixes, TextPrefixes
 from patcher.workload.readers.rows import RowCollector, labels
 from patcher.workload.readers.times import TimeColumn
+from patcher.workload.tenants import Aliases
 from patcher.workload.trace import Trace
 
 DEFAULT_OUTPUT_TOKENS = 256
@@ -33,6 +34,7 @@ class Options(NamedTuple):
     time_unit: str | None
     only_model: str | None
     columns: Mapping[str, str]
+    named_tenants: Collection[str]
 
 
 class _Turn(NamedTuple):
@@ -50,6 +52,7 @@ class Reader:
         self._rows = RowCollector(name, lines, TimeColumn("", "s"))
         self._text = TextPrefixes(options.tokenizer if layout.has_text else None, self._rows.note)
         self._blocks = BlockPrefixes(options.block_tokens)
+        self._aliases = Aliases(options.named_tenants)
         self._has_times: bool | None = None
         self._has_histories = False
         self._models: Counter[str] = Counter()
@@ -81,6 +84,8 @@ class Reader:
             self._models[model] += 1
         if self._options.only_model not in (None, model):
             return None
+        if "tenant" in values:
+            values["tenant"] = self._aliases.name(values["tenant"])
         if not values.keys() <= _REQUIRED:
             extras.update(labels(values), request_id=values.get("request_id"))
             extras["priority"] = values.get("priority")
@@ -181,10 +186,15 @@ class Reader:
         trace = self._rows.finish(
             format_name, tree, nodes, block_tokens=block, estimated=self._text.estimated
         )
-        if only is not None or len(models) < 2:
-            return trace
-        note = (
-            f"requests for {len(models):,} models are read as one server's, with no prefix shared "
-            f"between models: {named}; --only-model keeps one"
-        )
-        return replace(trace, notes=(*trace.notes, note))
+        notes = list(trace.notes)
+        if only is None and len(models) > 1:
+            notes.append(
+                f"requests for {len(models):,} models are read as one server's, with no prefix "
+                f"shared between models: {named}; --only-model keeps one"
+            )
+        if self._aliases.given:
+            notes.append(
+                "a tenant's id may be a key, so tenants are numbered as they appear, unless "
+                "TENANT_WEIGHTS or --show-tenants names them"
+            )
+        return replace(trace, notes=tuple(notes))

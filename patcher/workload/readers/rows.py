@@ -11,14 +11,17 @@ from patcher.workload.readers.fields import RowError, duration, integer, show
 from patcher.workload.readers.json_rows import Row
 from patcher.workload.readers.lines import Lines
 from patcher.workload.readers.times import TimeColumn
+from patcher.workload.tenants import tenant_name
 from patcher.workload.trace import Request, Trace
 
 
 def labels(values: Row) -> Row:
-    """A row's session, class and targets, as fields of `Request`, less those that it lacks."""
+    """A row's session, tenant, class and targets, where it has them, as fields of `Request`."""
     found: Row = {}
     if (session := values.get("session")) is not None:
         found["session"] = str(session)
+    if values.get("tenant") not in (None, ""):
+        found["tenant"] = tenant_name(values["tenant"])
     if (tier := values.get("service_tier")) not in (None, "auto", "default"):
         found["service_tier"] = str(tier)
     for target in ("target_ttft_ms", "target_itl_ms"):
