@@ -15,6 +15,8 @@ services:
     environment:
       # Used when PROFILE is unset, unless P, L or T is set: those select trace-round1.
       PREFILL_DEFAULT_PROFILE: adaptive
+      # Where a trial records when RECORD_TRACE is unset.
+      PREFILL_TRIAL_FOLDER: /traces
       MODEL: ${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}
       PORT: ${PORT:-8000}
       SHUTDOWN_TIMEOUT: ${SHUTDOWN_TIMEOUT:-60}
@@ -42,6 +44,9 @@ services:
       SHED_LATE:
       MIN_TARGET_TTFT_MS:
       MIN_TARGET_ITL_MS:
+      TENANT_HEADER:
+      TENANT_WEIGHTS:
+      TRIAL_MINUTES:
       RECORD_TRACE:
       LIVE_PROFILE:
       MAX_MODEL_LEN:

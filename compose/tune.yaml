@@ -44,6 +44,8 @@ services:
       SHED_LATE:
       MIN_TARGET_TTFT_MS:
       MIN_TARGET_ITL_MS:
+      TENANT_HEADER:
+      TENANT_WEIGHTS:
       MAX_MODEL_LEN:
       EXTRA_ARGS:
     init: true

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from patcher.errors import UserError
-from patcher.knobs.table import KNOBS, Knob
+from patcher.knobs.table import LIVE_KNOBS, TRIAL, Knob
 from patcher.policy.values import Value
 from patcher.yaml_file import read_nodes
 
@@ -23,7 +23,13 @@ def shipped_profiles() -> dict[str, Path]:
 
 
 def load_profile(name_or_path: str) -> dict[Knob, Value]:
-    return read_profile(_find(name_or_path), f"{VARIABLE} {name_or_path}")
+    values = read_profile(_find(name_or_path), f"{VARIABLE} {name_or_path}")
+    if TRIAL in values:
+        raise UserError(
+            f"{VARIABLE} {name_or_path} sets {TRIAL.name}, which only a live profile may; "
+            f"remove it, and set {TRIAL.variable}"
+        )
+    return values
 
 
 def read_profile(path: Path, where: str) -> dict[Knob, Value]:
@@ -34,7 +40,7 @@ def read_profile(path: Path, where: str) -> dict[Knob, Value]:
             f"{where} has format {version!r}, and this version of vllm-prefill reads only "
             f"format {FORMAT}; upgrade it, or correct the file"
         )
-    knobs = {knob.name: knob for knob in KNOBS}
+    knobs = {knob.name: knob for knob in LIVE_KNOBS}
     values = {}
     for key, text in entries.items():
         if key not in knobs:

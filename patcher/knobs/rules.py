@@ -14,6 +14,8 @@ from patcher.knobs.table import (
     SLOTS,
     TARGET_ITL,
     TARGET_TTFT,
+    TENANT_HEADER,
+    TENANT_WEIGHTS,
 )
 
 
@@ -74,6 +76,11 @@ def _check_adaptive_features(settings: Settings) -> None:
         raise UserError(
             f"{settings.get(SHED_LATE)} needs a target to judge by; set {TARGET_TTFT.variable} "
             "to the time to first token to aim for, such as 2000"
+        )
+    if settings.get(TENANT_WEIGHTS) and not settings.get(TENANT_HEADER):
+        raise UserError(
+            f"{settings.get(TENANT_WEIGHTS)} needs a way to tell the tenants apart; set "
+            f"{TENANT_HEADER.variable} to the header that names them, such as x-tenant-id"
         )
 
 

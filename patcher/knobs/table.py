@@ -38,8 +38,9 @@ def negated(flag: str) -> str:
     return "--no-" + flag.removeprefix("--")
 
 
-BY_NAME = {knob.name: Knob(**vars(knob)) for knob in knobs.KNOBS + knobs.PATHS}
+BY_NAME = {knob.name: Knob(**vars(knob)) for knob in knobs.KNOBS + knobs.BESIDES}
 KNOBS = tuple(BY_NAME[knob.name] for knob in knobs.KNOBS)
+LIVE_KNOBS = tuple(BY_NAME[knob.name] for knob in knobs.LIVE_KNOBS)
 
 BUDGET = BY_NAME["max_num_batched_tokens"]
 SEQUENCES = BY_NAME["max_num_seqs"]
@@ -52,6 +53,9 @@ TARGET_ITL = BY_NAME["target_itl_ms"]
 KV_OFFLOAD = BY_NAME["kv_offload_gib"]
 MAX_COLD_WAIT = BY_NAME["max_cold_wait_s"]
 TARGET_TTFT = BY_NAME["target_ttft_ms"]
+TENANT_HEADER = BY_NAME["tenant_header"]
+TENANT_WEIGHTS = BY_NAME["tenant_weights"]
+TRIAL = BY_NAME["trial_minutes"]
 SHED_LATE = BY_NAME["shed_late"]
 
 # Unlike the other two of its knobs, these do not turn the policy on.

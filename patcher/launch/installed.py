@@ -3,7 +3,6 @@
 from patcher.errors import UserError
 from patcher.knobs.settings import Settings
 from patcher.knobs.table import LONG_THRESHOLD
-from patcher.launch.options import LIVE_PROFILE, RECORD_TRACE
 from patcher.policy.left_out import NEEDS
 
 
@@ -29,7 +28,7 @@ def fit_to_install(settings: Settings) -> bool:
             f"the {settings.policy} policy needs the patch, but {problem}; run "
             f"`vllm-prefill patch`, or do without {', '.join(map(str, own))}"
         )
-    if features := [s for s in patch_only if s.knob in (RECORD_TRACE, LIVE_PROFILE)]:
+    if features := [s for s in patch_only if s.value and not s.knob.policy]:
         raise UserError(
             f"{features[0]} needs the patch, but {problem}; run `vllm-prefill patch`, or unset it"
         )

@@ -1,6 +1,6 @@
 """Server settings that have a variable but are not scheduling knobs."""
 
-from patcher.knobs.table import BY_NAME, Knob
+from patcher.knobs.table import BY_NAME, TRIAL, Knob
 from patcher.policy.values import Value, count, positive_number
 
 _parse_length = count(1, "32768 or 32K, or to auto")
@@ -42,6 +42,7 @@ OPTIONS = (
     TENSOR_PARALLEL,
     DATA_PARALLEL,
     SHUTDOWN_TIMEOUT,
+    TRIAL,
     RECORD_TRACE,
     LIVE_PROFILE,
 )

@@ -21,6 +21,7 @@ from patcher.launch.options import EXTRA_ARGS, LIVE_PROFILE, MODEL, OPTIONS
 from patcher.launch.repeated_command import drop_repeated_command
 from patcher.launch.secrets import move_secrets
 from patcher.launch.threshold import check_threshold
+from patcher.launch.trial import prepare_trial
 
 VLLM_SERVE = ("vllm", "serve")
 PROFILE_KNOBS_FLAG = "--prefill-profile-knobs"
@@ -92,6 +93,7 @@ def _resolve(model: str | None, arguments: Arguments, environ: Mapping[str, str]
     ]
     fit_capture_size(settings, arguments)
     check_threshold(settings)
+    prepare_trial(settings, live, environ)
     if changed := [f"{k.variable}={v}" for k, v in live.items() if v != settings.value(k)]:
         settings.notes.append(f"{where} overrides these now: {', '.join(changed)}")
     return settings

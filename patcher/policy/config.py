@@ -1,13 +1,16 @@
 """The knobs that a running policy reads. `settings` has validated them."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from .knobs import off_values
+from .values import weights_by_name, weights_text
 
 POLICIES = ("stock", "slots", "adaptive")
 _DEFAULT_LONG_SHARE = 0.04
 _SLOT_KNOBS = (*off_values("slots"), "long_prefill_token_threshold")
+_NOT_NUMBERS = ("policy", "by_priority", "tenant_header", "tenant_weights")
 
 
 def policy_name(knobs: Any) -> str:
@@ -33,6 +36,9 @@ class Config:
     min_target_ttft_ms: float
     max_cold_wait_s: float
     shed_late: bool
+    trial_minutes: float
+    tenant_header: str  # Empty if tenants are not told apart.
+    tenant_weights: Mapping[str, float]
 
     @staticmethod
     def of(scheduler: Any) -> "Config":
@@ -44,23 +50,30 @@ class Config:
             threshold = knobs.long_prompt_tokens or usual
         names = off_values("slots", "adaptive").keys() - {"prefill_policy"}
         ours: dict[str, Any] = {name: getattr(knobs, name) or 0 for name in names}
+        ours["tenant_header"] = (knobs.tenant_header or "").lower()
+        ours["tenant_weights"] = weights_by_name(text) if (text := knobs.tenant_weights) else {}
         return Config(
             policy,
             knobs.policy == "priority",
             scheduler.max_num_scheduled_tokens,
             knobs.max_num_seqs,
             long_prefill_token_threshold=threshold,
+            trial_minutes=knobs.prefill_trial_minutes or 0,
             **(ours if policy == "slots" else ours | off_values("slots")),
         )
 
     def knobs(self) -> dict[str, float]:
-        return {k: float(v) for k, v in asdict(self).items() if k not in ("policy", "by_priority")}
+        return {k: float(v) for k, v in vars(self).items() if k not in _NOT_NUMBERS}
 
     def log_line(self) -> str:
         is_adaptive = self.policy == "adaptive"
-        shown = (
+        shown = [
             f"{name}={value:.12g}"
             for name, value in self.knobs().items()
             if (not is_adaptive if name in _SLOT_KNOBS else value)
-        )
+        ]
+        if self.tenant_header:
+            shown.append(f"tenant_header={self.tenant_header}")
+        if self.tenant_weights:
+            shown.append(f"tenant_weights={weights_text(self.tenant_weights)}")
         return " ".join((f"policy={self.policy}", *shown))

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .values import Parser, count, on_or_off, one_of, path, positive_number, size_or_zero
+from .values import (
+    Parser,
+    count,
+    header_name,
+    on_or_off,
+    one_of,
+    path,
+    positive_number,
+    size_or_zero,
+    weights,
+)
 
 
 @dataclass(frozen=True)
@@ -97,9 +107,34 @@ KNOBS = (
         "20",
         needs="request-targets",
     ),
+    Knob(
+        "tenant_header",
+        "Header, set by a gateway, that names a request's tenant; tenants then share the machine",
+        header_name,
+        "str | None",
+        policy="adaptive",
+        needs="request-targets",
+    ),
+    Knob(
+        "tenant_weights",
+        "The tenants' shares, such as a=3,b=1; a tenant that is not named has 1",
+        weights,
+        "str | None",
+        policy="adaptive",
+    ),
 )
-# What the patch adds beside them.
-PATHS = (
+TRIAL = Knob(
+    "trial_minutes",
+    "Minutes of traffic for which to alternate between stock and the policy; 0 means no trial",
+    size_or_zero("120"),
+    "float | None",
+    vllm_name="prefill_trial_minutes",
+)
+# What a live profile may hold. A trial is no setting, so it is never tuned, saved or shipped.
+LIVE_KNOBS = (*KNOBS, TRIAL)
+# What the patch adds beside a profile's knobs.
+BESIDES = (
+    TRIAL,
     Knob(
         "record_trace",
         "Folder to record the traffic's lengths and times in, with no text",

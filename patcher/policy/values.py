@@ -2,15 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 
 Value = int | float | str
 Parser = Callable[[str], Value]
 
+UNNAMED_TENANTS = "*"  # The metrics' label for the tenants that have no weight of their own.
+LONGEST_TENANT = 256  # Bytes.
+_WEIGHT_RANGE = (1e-6, 1e6)  # Work is divided by a weight, and must stay finite.
+
 # vLLM's own convention: 4k is 4000 and 4K is 4096.
 _MULTIPLIERS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _COUNT = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?)([kKmM]?)")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~][\w!#$%&'*+.^`|~-]*", re.ASCII)
 _SWITCH_WORDS = {"1": 1, "true": 1, "yes": 1, "on": 1, "0": 0, "false": 0, "no": 0, "off": 0}
 
 
@@ -40,10 +45,7 @@ def positive_number(example: str, maximum: float = math.inf) -> Parser:
     bounds = "above 0" if maximum == math.inf else f"above 0 and at most {maximum}"
 
     def parse(text: str) -> int | float:
-        try:
-            number = float(text)
-        except ValueError:
-            number = math.nan
+        number = _number(text)
         if not (math.isfinite(number) and 0 < number <= maximum):
             raise ValueError(f"a number {bounds}, such as {example}")
         return int(number) if number.is_integer() else number
@@ -76,3 +78,45 @@ def path(text: str) -> str:
     if not text or text.startswith("-") or text.lower() in _SWITCH_WORDS:
         raise ValueError("a path")
     return text
+
+
+def header_name(text: str) -> str:
+    # TENANT_HEADER=1 means "on", not a header of that name.
+    if not _HEADER_NAME.fullmatch(text) or text.lower() in _SWITCH_WORDS:
+        raise ValueError("the name of an HTTP header, such as x-tenant-id")
+    return text.lower()
+
+
+def weights(text: str) -> str:
+    return weights_text(weights_by_name(text))
+
+
+def weights_text(by_name: Mapping[str, float]) -> str:
+    return ",".join(f"{name}={weight:.12g}" for name, weight in by_name.items())
+
+
+def weights_by_name(text: str) -> dict[str, float]:
+    found: dict[str, float] = {}
+    least, most = _WEIGHT_RANGE
+    for pair in text.split(","):
+        # A name in Base64 ends with equals signs.
+        name, _, number = (part.strip() for part in pair.rpartition("="))
+        if not name or not name.isprintable() or "=" in name.rstrip("="):
+            raise ValueError("name=weight pairs with commas between them, such as a=3,b=1")
+        if len(name.encode()) > LONGEST_TENANT:
+            raise ValueError(f"weights whose names have at most {LONGEST_TENANT} bytes")
+        if name == UNNAMED_TENANTS:
+            raise ValueError(f"weights without the name {name}; a tenant that is not named has 1")
+        if name in found:
+            raise ValueError(f"weights that name {name} only once")
+        found[name] = _number(number)
+        if not least <= found[name] <= most:
+            raise ValueError(f"weights from {least:f} to {most:.0f}, such as a=3,b=1")
+    return found
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -124,3 +124,55 @@ def test_recording_and_a_live_profile_need_no_policy_and_are_no_knobs(profile):
 def test_bad_input(arguments, environ, message):
     with pytest.raises(UserError, match=message):
         plan(arguments, **environ)
+
+
+def test_tenants_reach_vllm():
+    command = planned(
+        "m", PROFILE="adaptive", TENANT_HEADER="X-Team", TENANT_WEIGHTS="a=3, YQ===.5"
+    )
+    assert "--tenant-header x-team --tenant-weights a=3,YQ===0.5" in command
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"PROFILE": "stock"}, "TENANT_HEADER=x-team .* needs the adaptive policy"),
+        ({"TENANT_HEADER": "", "TENANT_WEIGHTS": "a=3"}, "set TENANT_HEADER"),
+        *(({"TENANT_HEADER": bad}, "an HTTP header") for bad in ("x-team:", "a b", "é", "1")),
+        *(({"TENANT_WEIGHTS": bad}, "pairs") for bad in ("a", "a:3", "=3", "a=3,", "a=3 b=1")),
+        *(({"TENANT_WEIGHTS": f"a={bad}"}, "from 0.000001") for bad in (0, -1, "inf", "nan", "")),
+        ({"TENANT_WEIGHTS": "a=3,b=1,a=3"}, "name a only once"),
+        ({"TENANT_WEIGHTS": "*=3"}, "not named has 1"),
+        ({"TENANT_WEIGHTS": "a" * 257 + "=3"}, "at most 256 bytes"),
+    ],
+)
+def test_tenants_that_cannot_work_are_refused(variables, message):
+    with pytest.raises(UserError, match=message):
+        plan("m", **{"PROFILE": "adaptive", "TENANT_HEADER": "x-team"} | variables)
+
+
+def test_a_trial_needs_a_policy_and_a_folder():
+    with pytest.raises(UserError, match=r"TRIAL_MINUTES=120 .* needs a policy to try"):
+        plan("m", TRIAL_MINUTES="120", RECORD_TRACE="/mine")
+    with pytest.raises(UserError, match=r"TRIAL_MINUTES=120 .* set RECORD_TRACE"):
+        plan("m", TRIAL_MINUTES="120", PROFILE="adaptive")
+    command = planned("m", TRIAL_MINUTES="120", PROFILE="adaptive", RECORD_TRACE="/mine")
+    assert "--prefill-trial-minutes 120 --record-trace /mine" in command
+
+
+def test_the_deployments_folder_is_used_only_by_a_trial_that_has_none(profile):
+    def folder(**variables):
+        launch = plan("m", PROFILE="adaptive", PREFILL_TRIAL_FOLDER="/traces", **variables)
+        return launch.settings.values().get("record_trace")
+
+    assert folder(TRIAL_MINUTES="120") == "/traces"
+    assert folder(TRIAL_MINUTES="120", RECORD_TRACE="/mine") == "/mine"
+    assert folder(LIVE_PROFILE=profile("trial_minutes: 0")) == "/traces"
+    assert folder(LIVE_PROFILE=profile("target_itl_ms: 50")) is None
+    assert folder(TRIAL_MINUTES="0") is None
+    assert folder() is None
+
+
+def test_only_a_live_profile_may_hold_a_trial(profile):
+    with pytest.raises(UserError, match="remove it, and set TRIAL_MINUTES"):
+        plan("m", PROFILE=profile("trial_minutes: 5"))

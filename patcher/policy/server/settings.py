@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..config import policy_name
-from ..knobs import KNOBS, Knob
+from ..knobs import KNOBS, TRIAL, Knob
 from ..log import logger
 from .support import dead_knob, obstacle, uses_rust_front_end
 
@@ -46,11 +46,11 @@ def settle(config: Any, model_length: int) -> None:
 
 def _check_values(config: Any) -> None:
     is_adaptive = config.prefill_policy == "adaptive"
-    for knob in _turned_on(config):
+    for knob in _turned_on(config) + [TRIAL] * bool(config.prefill_trial_minutes):
         if knob.policy == "adaptive" and not is_adaptive:
             raise ValueError(f"{knob.flag} needs --prefill-policy adaptive.")
         try:
-            knob.parser(str(getattr(config, knob.name)))
+            knob.parser(str(getattr(config, knob.argument)))
         except ValueError as expected:
             raise ValueError(f"{knob.flag} must be {expected}.") from None
     slots, long_slots = config.max_num_partial_prefills, config.max_long_partial_prefills
@@ -61,6 +61,8 @@ def _check_values(config: Any) -> None:
         )
     if config.shed_late and config.target_ttft_ms is None:
         raise ValueError("--shed-late needs a --target-ttft-ms to judge by, such as 2000.")
+    if config.tenant_weights and not config.tenant_header:
+        raise ValueError("--tenant-weights needs a --tenant-header to tell the tenants apart.")
     if is_adaptive and (slots > 1 or config.long_prefill_token_threshold):
         raise ValueError(
             "--prefill-policy adaptive takes neither --max-num-partial-prefills nor "
@@ -71,11 +73,13 @@ def _check_values(config: Any) -> None:
 def check_supported(vllm_config: Any) -> None:
     config = vllm_config.scheduler_config
     backend = vllm_config.parallel_config.distributed_executor_backend
-    if config.prefill_live_profile and backend == "external_launcher":
-        raise ValueError(
-            "vllm-prefill: --prefill-live-profile cannot be used under the external launcher: "
-            "every rank must schedule alike, and they would not switch in the same step."
-        )
+    for name in ("prefill_live_profile", TRIAL.argument):
+        if getattr(config, name) and backend == "external_launcher":
+            raise ValueError(
+                f"vllm-prefill: --{name.replace('_', '-')} cannot be used under the external "
+                "launcher: every rank must schedule alike, and they would not switch in the "
+                "same step."
+            )
     if why := dead_knob(config):
         raise ValueError(f"vllm-prefill: {why}.")
     if policy_name(config) != "stock" and uses_rust_front_end():
@@ -85,6 +89,18 @@ def check_supported(vllm_config: Any) -> None:
         )
     if policy_name(config) != "stock" and (why := obstacle(vllm_config)):
         _fall_back(config, why)
+    if config.prefill_trial_minutes:
+        _check_trial(config)
+
+
+def _check_trial(config: Any) -> None:
+    trial = f"vllm-prefill: a trial ({TRIAL.flag}, TRIAL_MINUTES)"
+    if policy_name(config) == "stock":
+        raise ValueError(f"{trial} needs a policy to try, such as --prefill-policy adaptive.")
+    if not config.record_trace:
+        raise ValueError(
+            f"{trial} needs a folder to record in. Start with --record-trace (RECORD_TRACE)."
+        )
 
 
 def _turned_on(config: Any) -> list[Knob]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from patcher.policy.knobs import KNOBS, PATHS, Knob
+from patcher.policy.knobs import BESIDES, KNOBS, Knob
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def _field(knob: Knob) -> NewField:
 # Releases before 0.27.0 have these two, and refuse any value but the default.
 SLOT_FIELDS = tuple(_field(knob) for knob in KNOBS if knob.policy == "slots")
 POLICY_FIELDS = (
-    *(_field(knob) for knob in KNOBS + PATHS if knob.type and knob.policy != "slots"),
+    *(_field(knob) for knob in KNOBS + BESIDES if knob.type and knob.policy != "slots"),
     NewField(
         "prefill_profile_knobs",
         "str",

@@ -18,6 +18,9 @@ def test_the_flags_reach_the_scheduler_config(tmp_path):
         "min_target_itl_ms": 20.5,
         "min_target_ttft_ms": 300.5,
         "max_cold_wait_s": 7.5,
+        "tenant_header": "x-tenant",
+        "tenant_weights": "a=3,B=0.5",
+        "prefill_trial_minutes": 1.5,
         "record_trace": str(tmp_path),
         "prefill_live_profile": str(tmp_path / "live.yaml"),
     }

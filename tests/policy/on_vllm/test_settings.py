@@ -27,6 +27,7 @@ PROFILE = {
     "max_long_partial_prefills,long_prefill_token_threshold",
 }
 DEFAULT = {"prefill_policy": "adaptive", "prefill_profile_knobs": "prefill_policy"}
+TENANTS = {"prefill_policy": "adaptive", "tenant_header": "X-Tenant"}
 
 
 class Unreviewed(Scheduler):
@@ -71,6 +72,13 @@ def test_the_flags_default_to_stock(log):
         ({**adaptive(), **slots(2)}, "takes neither"),
         ({**adaptive(), "distributed_executor_backend": "external_launcher"}, "reads a clock"),
         ({**adaptive(), **lock_step_arguments(8)}, "ranks of an MoE model step together"),
+        ({"tenant_header": "x-tenant"}, "needs --prefill-policy adaptive"),
+        ({**adaptive(), "tenant_header": "x tenant"}, "must be the name of an HTTP header"),
+        ({**adaptive(), "tenant_weights": "a=3"}, "needs a --tenant-header"),
+        ({**TENANTS, "tenant_weights": "a=3,a=1"}, "name a only once"),
+        ({**adaptive(), "prefill_trial_minutes": 5}, "needs a folder to record in"),
+        ({**adaptive(), "prefill_trial_minutes": -5}, "trial-minutes must be a number above 0"),
+        ({"prefill_trial_minutes": 5, "record_trace": "traces"}, "needs a policy to try"),
         (slots(2, 2, 200_000), "model length"),
         ({**slots(2), "enable_chunked_prefill": False}, "chunked prefill is off"),
         ({**slots(2), "scheduler_cls": Unreviewed}, "Unreviewed may assume stock's chunks"),
@@ -113,6 +121,19 @@ def test_a_profile_falls_back_to_stock_under_an_unreviewed_scheduler(log):
     assert server.policy is None
     assert server.scheduler.scheduler_config.long_prefill_token_threshold == 0
     assert "may assume stock's chunks" in log.text
+
+
+def test_the_policy_reads_the_tenants_header_and_weights(log):
+    config = Config.of(Server(**TENANTS, tenant_weights="a=3, A=0.5").scheduler)
+    assert (config.tenant_header, config.tenant_weights) == ("x-tenant", {"a": 3, "A": 0.5})
+    assert "tenant_header=x-tenant tenant_weights=a=3,A=0.5" in log.text
+
+
+def test_tenants_are_refused_under_the_rust_front_end(monkeypatch):
+    config = build_config(DENSE, **TENANTS)
+    monkeypatch.setitem(vars(envs), "VLLM_USE_RUST_FRONTEND", True)
+    with pytest.raises(ValueError, match=r"TENANT_HEADER.* cannot work with vLLM's Rust front end"):
+        check_supported(config)
 
 
 def test_adaptive_is_complete_by_itself(log):
