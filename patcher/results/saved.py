@@ -20,7 +20,7 @@ _REQUIRED = {"id": str, "arrival_s": float, "prompt_tokens": int}
 _OPTIONAL = {
     **dict.fromkeys(("scheduled_s", "first_token_s", "finish_s", "cut_off_s"), float | None),
     **dict.fromkeys(("alone_s", "target_ttft_ms", "target_itl_ms"), float | None),
-    **dict.fromkeys(("error", "service_tier"), str | None),
+    **dict.fromkeys(("error", "service_tier", "tenant"), str | None),
     "output_tokens": int,
     "refused": bool,
 }
