@@ -1,27 +1,24 @@
 """The cost-model file: a machine as YAML, with where it came from."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from patcher.engine.shape import ModelShape
-from patcher.errors import UserError
 from patcher.files import write_lines
-from patcher.sim.cost import REFERENCE, CostModel, Machine
+from patcher.sim.cost import CostModel, Machine
+from patcher.sim.cost_schema import (
+    FORMAT,
+    FORMAT_WITH_CURVE,
+    TABLE,
+    Defaults,
+    HostTier,
+    Shape,
+    read_machine,
+)
 from patcher.sim.curve import Curve
-from patcher.sim.curve_file import TABLE, is_curve_file, machine_of_curve_file, read_curve
-from patcher.sim.yaml_sections import Section, read_document
-from patcher.workload.readers.fields import show
-
-# A file without a curve keeps the first format, so that earlier releases still read it.
-FORMAT, FORMAT_WITH_CURVE = 1, 2
-_KEYS = ("format", "name", "cost", "shape", "vllm_defaults", "host_tier", "source", "fit_error")
-_SHAPE = ("max_model_len", "kv_tokens", "block_size", "hybrid", "window")
-_DEFAULTS = ("max_num_batched_tokens", "max_num_seqs")
-_HOST_TIER = ("kv_bytes_per_token", "host_link_gb_per_s")
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,7 @@ class CostFile:
     def as_document(self) -> dict[str, Any]:
         machine = self.machine
         defaults = (machine.default_budget, machine.default_sequences)
+        shape = {key: getattr(machine.shape, key) for key in Shape.__struct_fields__}
         cost: dict[str, Any] = machine.cost.coefficients
         if curve := machine.cost.curve:
             cost[TABLE] = dict(zip(curve.tokens, curve.ms, strict=True))
@@ -41,9 +39,9 @@ class CostFile:
             "format": FORMAT_WITH_CURVE if curve else FORMAT,
             "name": machine.name,
             "cost": cost,
-            "shape": {k: v for k in _SHAPE if (v := getattr(machine.shape, k)) is not None},
-            "vllm_defaults": dict(zip(_DEFAULTS, defaults, strict=True)),
-            "host_tier": {key: getattr(machine, key) for key in _HOST_TIER},
+            "shape": {key: value for key, value in shape.items() if value is not None},
+            "vllm_defaults": dict(zip(Defaults.__struct_fields__, defaults, strict=True)),
+            "host_tier": {key: getattr(machine, key) for key in HostTier.__struct_fields__},
             "source": dict(self.source),
             "fit_error": dict(self.fit_error),
         }
@@ -72,59 +70,4 @@ def save_cost_file(file: CostFile, path: Path, *, overwrite: bool = False) -> No
 
 
 def load_cost_file(path: Path) -> CostFile:
-    root = read_document(path)
-    if is_curve_file(root):
-        return CostFile(machine_of_curve_file(root, path.stem), {"method": "measured curve"})
-    if (version := root.text("format")) not in (str(FORMAT), str(FORMAT_WITH_CURVE)):
-        raise UserError(
-            f"{path} has format {show(version)}, and this version of vllm-prefill reads only "
-            f"formats {FORMAT} and {FORMAT_WITH_CURVE}; upgrade it, or correct the file"
-        )
-    root.allow(_KEYS)
-    defaults = root.section("vllm_defaults").allow(_DEFAULTS)
-    budget, sequences = (defaults.count(key) for key in _DEFAULTS)
-    machine = Machine(
-        root.text("name") if "name" in root.nodes else path.stem,
-        _cost(root.section("cost"), version),
-        _shape(root.section("shape")),
-        budget,
-        sequences,
-        **_host_tier(root.section("host_tier", required=False)),
-    )
-    source, errors = (root.section(key, required=False) for key in ("source", "fit_error"))
-    return CostFile(
-        machine,
-        {key: source.text(key) for key in source.nodes},
-        {key: errors.number(key) for key in errors.nodes},
-    )
-
-
-def _cost(section: Section, version: str) -> CostModel:
-    section.allow([*REFERENCE.cost.coefficients, TABLE])
-    curve = read_curve(section) if TABLE in section.nodes else None
-    if curve and version == str(FORMAT):
-        section.fail(f"{TABLE} needs `format: {FORMAT_WITH_CURVE}`")
-    required = [each.name for each in fields(CostModel) if each.default is MISSING]
-    numbers = {key: section.number(key) for key in (*section.nodes, *required) if key != TABLE}
-    cost = CostModel(**numbers, curve=curve)
-    if not cost.step_seconds([1], [0]):
-        section.fail("with these coefficients a step takes no time")
-    return cost
-
-
-def _host_tier(section: Section) -> dict[str, Any]:
-    size, link = _HOST_TIER
-    if link in section.allow(_HOST_TIER).nodes and not section.number(link):
-        section.fail(f"{link} must be above 0")
-    return {key: (section.count if key == size else section.number)(key) for key in section.nodes}
-
-
-def _shape(section: Section) -> ModelShape:
-    section.allow(_SHAPE)
-    return ModelShape(
-        max_model_len=section.count("max_model_len"),
-        kv_tokens=section.count("kv_tokens"),
-        block_size=section.count("block_size"),
-        hybrid=section.flag("hybrid"),
-        window=section.count("window") if "window" in section.nodes else None,
-    )
+    return CostFile(*read_machine(path))

@@ -11,6 +11,10 @@ class Curve:
     tokens: tuple[int, ...]  # Rising.
     ms: tuple[float, ...]
 
+    @classmethod
+    def through(cls, ms_by_tokens: dict[int, float]) -> "Curve":
+        return cls(*zip(*sorted(ms_by_tokens.items()), strict=True))
+
     def ms_at(self, tokens: float) -> float:
         sizes, ms = self.tokens, self.ms
         above = bisect_right(sizes, tokens)

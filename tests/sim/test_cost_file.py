@@ -47,7 +47,8 @@ def test_a_file_from_the_last_release_gives_the_times_that_it_gave(name, seconds
 
 def test_a_file_as_a_person_writes_it(tmp_path):
     text = re.sub(r".*(: 0\.0|\{\}|false)\n?", "", TEXT).replace("24.6", "246e-1  # measured")
-    text = "\ufeff" + text.replace("420000", "420_000").replace("\n", "\r\n")
+    text = text.replace("420000", "420_000").replace("1.5", "+.15e1")
+    text = "\ufeff" + text.replace("\n", "\r\n")
     assert load(tmp_path, text).machine == REFERENCE
 
 
@@ -55,17 +56,22 @@ def test_a_file_as_a_person_writes_it(tmp_path):
     ("old", "new", "message"),
     [
         ("format: 1", "format: 3\nnovelty: 1", "reads only formats 1 and 2"),
-        ("format: 1", "", "has no format"),
-        ("per_token_us: 24.6", "per_token_ms: 24.6", "line 6: .*did you mean per_token_us"),
-        ("  weight_read_ms: 5.7\n", "", "cost has no weight_read_ms"),
-        ("24.6", "-1", "line 6: per_token_us is '-1'"),
-        ("24.6", "nan", "expected a number"),
-        ("24.6", "[1]", "single value"),
-        ("block_size: 16", "block_size: 0", "whole number above 0"),
-        ("block_size: 16", "block_size: 16\n  block_size: 32", "set twice"),
-        ("per_s: 25.0", "per_s: 0", "must be above 0"),
-        ("false", "maybe", "true or false"),
+        ("format: 1", "", "missing required field `format`"),
+        ("per_token_us: 24.6", "per_token_ms: 24.6", "unknown field `per_token_ms` - at .*cost"),
+        ("  weight_read_ms: 5.7\n", "", "missing required field `weight_read_ms` - at .*cost"),
+        ("24.6", "-1", ">= 0.0 - at .*cost.per_token_us"),
+        ("24.6", "nan", ">= 0.0 - at .*cost.per_token_us"),
+        ("24.6", "[1]", "got `array` - at .*cost.per_token_us"),
+        ("block_size: 16", "block_size: 0", ">= 1 - at .*shape.block_size"),
+        (
+            "block_size: 16",
+            "block_size: 16\n  block_size: 32",
+            "line 20 sets 'block_size' a second time",
+        ),
+        ("per_s: 25.0", "per_s: 0", "> 0.0 - at .*host_link_gb_per_s"),
+        ("false", "maybe", "Expected `bool`.*shape.hybrid"),
         ("name: reference", "name: [", "not valid YAML"),
+        ("source: {}", "source: &a {b: *a}", "Expected `str`.*source"),
         (TEXT, "", "must hold"),
         (TEXT, "#" * 2**21, "over 1 MiB"),
     ],

@@ -126,6 +126,8 @@ def _covers(config: ModelConfig, part: Part, names: Iterable[str]) -> bool:
                 expressions += [translate(name), translate(f"{name}.*")]
             else:
                 plain.add(name)
+    if not (plain or expressions):
+        return False
     either = re.compile("|".join(f"(?:{each})" for each in expressions) or "(?!)")
 
     def is_named(module: str) -> bool:
