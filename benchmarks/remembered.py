@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import patcher
+from benchmarks.regret.draws import draw_dense, jobs_for
 from patcher.engine.wheels import cache_folder
 from patcher.rewrite.payload import fingerprint
 from patcher.rewrite.record import digest
 from patcher.sim.cost import CostModel
 from patcher.sim.job import Job, Run
-from patcher.sim.regret.draws import draw_dense, jobs_for
 from patcher.sim.simulator import Simulator
 from patcher.workload.trace import Trace
 
@@ -51,7 +51,7 @@ class Remembered:
     def _behaviour(self) -> str:
         """A digest of a few small runs' results. They run again when the source changes."""
         package = Path(patcher.__file__).parent
-        folders = ("sim", "sim/regret", "engine", "workload")
+        folders = ("sim", "engine", "workload")
         paths = sorted(path for folder in folders for path in (package / folder).glob("*.py"))
         source = b"".join([self._simulator.version.encode(), *map(Path.read_bytes, paths)])
         file = self._folder / f"{digest(source)}.behaviour"

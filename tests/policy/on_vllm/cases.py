@@ -3,9 +3,9 @@
 import random
 from dataclasses import replace
 
+from benchmarks.regret.bound import STOCK_BUDGET, Pair, beside_stock
 from patcher.sim.cost import REFERENCE
 from patcher.sim.effects import Effects
-from patcher.sim.regret.bound import STOCK_BUDGET, Pair, beside_stock
 from patcher.workload import Request, Trace, load_trace
 from patcher.workload.prefix_tree import ROOT, PrefixTree
 

@@ -6,9 +6,9 @@ from statistics import median
 
 import pytest
 
+from benchmarks.regret.bound import shares_of_bound, times_of
+from benchmarks.regret.draws import draw_dense, jobs_for
 from patcher.results.summarise import summarise
-from patcher.sim.regret.bound import shares_of_bound, times_of
-from patcher.sim.regret.draws import draw_dense, jobs_for
 from patcher.sim.run import Simulation
 
 from . import cases

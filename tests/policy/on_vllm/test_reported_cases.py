@@ -8,9 +8,9 @@ import pytest
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 
+from benchmarks.regret.bound import shares_of_bound, times_of
 from patcher.results.record import RequestResult
 from patcher.sim.hashes import block_hasher
-from patcher.sim.regret.bound import shares_of_bound, times_of
 from patcher.sim.run import Simulation
 
 from . import cases

@@ -8,8 +8,8 @@ import pytest
 from vllm._prefill.features import sessions
 from vllm._prefill.server.api_verdict import retry_after_s
 
+from benchmarks.regret.bound import beside_stock
 from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
-from patcher.sim.regret.bound import beside_stock
 from patcher.sim.run import Simulation
 from patcher.workload import load_trace
 

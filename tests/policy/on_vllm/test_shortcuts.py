@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.regret.bound import times_of
+from benchmarks.regret.draws import draw, jobs_for
 from patcher.engine import shortcuts
-from patcher.sim.regret.bound import times_of
-from patcher.sim.regret.draws import draw, jobs_for
 from patcher.sim.run import Simulation
 
 DENSE = replace(draw(0), hybrid_block=None, host_tier=None, mix="chat", mean_output=120)

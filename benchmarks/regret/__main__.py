@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.regret.bound import Times, shares_of_bound, times_of
+from benchmarks.regret.draws import SetUp, draw, jobs_for
 from benchmarks.remembered import Remembered
 from patcher.errors import UserError
 from patcher.report.text import format_table
 from patcher.sim.job import Job, Run
-from patcher.sim.regret.bound import Times, shares_of_bound, times_of
-from patcher.sim.regret.draws import SetUp, draw, jobs_for
 from patcher.sim.simulator import Simulator
 
 NAMES = {

@@ -5,10 +5,10 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
+from benchmarks.regret.bound import STOCK_BUDGET, Pair, beside_stock
 from patcher.engine.shape import ModelShape
 from patcher.sim.cost import REFERENCE, CostModel, Machine
 from patcher.sim.effects import Effects
-from patcher.sim.regret.bound import STOCK_BUDGET, Pair, beside_stock
 from patcher.workload.prefix_tree import ROOT, PrefixTree
 from patcher.workload.trace import Request, Trace
 
