@@ -46,13 +46,20 @@ class Adaptive(Planner):
     num_lanes = 3
     lets_smaller_pass = True
 
-    def __init__(self, scheduler: Scheduler, release: Release, config: Config) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        release: Release,
+        config: Config,
+        model: StepTimeModel | None = None,
+    ) -> None:
+        """`model` is what an earlier policy on this server has learned."""
         self.config = config
         self._scheduler = scheduler
         self._release = release
         # In a pipeline, a request's tokens are as many steps apart as there are stages.
         self._stages = release.pipeline_stages
-        self._model = StepTimeModel(config.max_num_batched_tokens)
+        self._model = model or StepTimeModel(config.max_num_batched_tokens)
         self._timer = StepTimer(self._model, self._stages)
         # Keys compare only if one price made them all, so this follows the model's in jumps.
         self._price, self._next_pricing = self._model.price, 0
