@@ -1,14 +1,15 @@
 """The options for several replicas behind a router."""
 
 import argparse
+from typing import Any
 
 from patcher.cli.numbers import positive_int
+from patcher.errors import UserError
 from patcher.sim.job import MOST_REPLICAS
 from patcher.sim.routing import DEFAULT_ROUTING, ROUTINGS
 
 
 def add_fleet_arguments(parser: argparse.ArgumentParser) -> None:
-    """Gives `replicas` and `routing`, which are also the names of a job's fields."""
     group = parser.add_argument_group("replicas")
     group.add_argument(
         "--replicas",
@@ -25,6 +26,22 @@ def add_fleet_arguments(parser: argparse.ArgumentParser) -> None:
         help="vllm-router's policy: in turn, by load, by prefix or by session "
         "(default: %(default)s)",
     )
+    group.add_argument(
+        "--data-parallel-size",
+        type=_replicas,
+        default=1,
+        metavar="N",
+        help="ranks of an MoE model in each server, which step together; the cost model is one "
+        "rank's. For a dense model use --replicas (default: 1)",
+    )
+
+
+def fleet_fields(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of a job that these options set."""
+    if args.replicas * args.data_parallel_size > MOST_REPLICAS:
+        raise UserError(f"--replicas times --data-parallel-size must be at most {MOST_REPLICAS}")
+    ranks = args.data_parallel_size
+    return {"replicas": args.replicas, "routing": args.routing, "lock_step_ranks": ranks}
 
 
 def _replicas(text: str) -> int:

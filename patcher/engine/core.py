@@ -101,11 +101,11 @@ class Engine:
         return guarded and guarded.policy
 
     def add(self, request_id: str, prompt: list[int], max_tokens: int, **fields: Any) -> Any:
-        """`fields` are those of vLLM's `Request`, and the sampling parameters' `extra_args`."""
-        extra_args = fields.pop("extra_args", None)
+        """`fields` are those of vLLM's `Request`, or `extra_args` and `prompt_logprobs`."""
+        sampling = {name: fields.pop(name, None) for name in ("extra_args", "prompt_logprobs")}
         if "sampling_params" not in fields:
             fields["sampling_params"] = SamplingParams(
-                max_tokens=max_tokens, ignore_eos=True, extra_args=extra_args
+                max_tokens=max_tokens, ignore_eos=True, **sampling
             )
         fields.setdefault("pooling_params", None)
         fields.setdefault("block_hasher", self._core.request_block_hasher)

@@ -66,6 +66,8 @@ def count_hits_by_bisection(engine: Engine) -> None:
         return not manager.block_pool.get_cached_block(block_hash, [0])
 
     def get_num_cached_tokens(request: Any) -> int:
+        if request.sampling_params.skip_reading_prefix_cache:
+            return 0
         hashes = request.block_hashes
         most = min(len(hashes), (request.num_tokens - 1) // size)
         blocks = last.get(request.request_id, 0)

@@ -28,7 +28,7 @@ class Clock:
     def attach(self, scheduler: Any) -> None:
         """Has the scheduler's policy, if it reads a clock, read this one."""
         if guard := getattr(scheduler, "prefill_guard", None):
-            guard.clock = lambda: self.now
+            guard.clock = guard.wall_clock = lambda: self.now
 
     def launch(self, ranks: Sequence["Batch"]) -> tuple[float, float]:
         """Starts a step, as long as its slowest rank's. Returns its start and its duration."""

@@ -12,6 +12,7 @@ from patcher.policy.log import logger
 from patcher.results.record import RequestResult
 from patcher.results.targets import targets_of
 from patcher.sim.job import Job, Run
+from patcher.sim.lock_step import LockStepServer
 from patcher.sim.routing import ROUTINGS
 from patcher.sim.server import Server
 from patcher.sim.tally import Tally
@@ -28,9 +29,8 @@ class Simulation:
         self._run = Run([], 0, routed=[0] * job.replicas)
         tally = self._tally = Tally(job, self._run)
         with _policy_warnings(self._run.warnings):
-            self._servers = [
-                Server(job, tally, self._finish, shortcuts) for _ in range(job.replicas)
-            ]
+            kind = LockStepServer if job.lock_step_ranks > 1 else Server
+            self._servers = [kind(job, tally, self._finish, shortcuts) for _ in range(job.replicas)]
         self.engines = [engine for server in self._servers for engine in server.engines]
         self._run.budget = self.engines[0].scheduler.scheduler_config.max_num_batched_tokens
         self._sender = Sender(job.trace)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -28,7 +28,7 @@ Finished = Callable[[RequestResult, float], None]
 
 
 class Server:
-    """A front end and an engine loop, with one scheduler, or one for each rank in lock step.
+    """A front end and an engine loop, with one scheduler.
 
     `advance` does the loop's next piece of work, at `due_s`. So several servers can share one
     time line: whichever is due first goes next.
@@ -56,7 +56,8 @@ class Server:
             for engine in self.engines:
                 shortcuts.skip_bookkeeping_inside_blocks(engine)
                 shortcuts.count_hits_by_bisection(engine)
-            each_step_counts = job.window or job.decode_block_size or job.lock_step_ranks > 1
+            guard = self.engines[0].guard
+            each_step_counts = job.window or job.decode_block_size or (guard and guard.recorder)
             self._may_coast = not each_step_counts and (
                 job.rough or not shortcuts.sees_every_step(self.engines[0])
             )
@@ -117,28 +118,46 @@ class Server:
         return bool(delivered_s)
 
     def _launch(self) -> None:
-        clock, inbox = self._clock, self._inbox
-        now = clock.now = self.due_s
-        while inbox and inbox[0][0] <= now:
-            self._admit(*inbox.popleft()[1:])
-        batches = [engine.schedule() for engine in self.engines]
-        start, duration = clock.launch(batches)
-        launched, self._step_s = False, duration
-        for engine, batch in zip(self.engines, batches, strict=True):
-            if batch.tokens:
-                launched, self._idle_since = True, None
-                self._tally.step(engine, batch, self._live, now, start, duration)
-        engine = self.engines[0]
-        self._steady = batches[0] if self._may_coast else None
-        self._collecting = not launched or len(engine.in_flight) >= engine.max_in_flight
+        [engine], clock = self.engines, self._clock
+        self._take_arrivals()
+        batch = engine.schedule()
+        self._start_step({engine: batch})
+        self._steady = batch if self._may_coast else None
+        self._collecting = not batch.tokens or len(engine.in_flight) >= engine.max_in_flight
         self.due_s = clock.output_due if self._collecting else clock.now
 
     def _collect(self) -> None:
-        clock = self._clock
-        clock.collect()
-        was_busy = self._has_work_in_flight()
-        delivered_s = self._front_end.delivery_s(clock.now)
-        for engine in self.engines:
+        [engine], clock = self.engines, self._clock
+        was_busy = any(batch.tokens or batch.transfers for batch in engine.in_flight)
+        self._end_step(self.engines)
+        has_requests = self._live or (self._links and engine.scheduler.has_requests())
+        if has_requests and was_busy:
+            self.due_s = clock.now
+        elif has_requests:
+            self._poll_later()
+        elif engine.in_flight:
+            self._collecting, self.due_s = True, clock.output_due
+        else:
+            self._rest()
+
+    def _take_arrivals(self) -> None:
+        now = self._clock.now = self.due_s
+        while self._inbox and self._inbox[0][0] <= now:
+            self._admit(*self._inbox.popleft()[1:])
+
+    def _start_step(self, batches: dict[Engine, Batch], *besides: Batch) -> None:
+        now = self._clock.now
+        start, self._step_s = self._clock.launch([*batches.values(), *besides])
+        for engine, batch in batches.items():
+            if batch.tokens:
+                self._idle_since = None
+                self._tally.step(engine, batch, self._live, now, start, self._step_s)
+
+    def _end_step(self, engines: Iterable[Engine]) -> None:
+        self._clock.collect()
+        self._collecting = False
+        delivered_s = self._front_end.delivery_s(self._clock.now)
+        for engine in engines:
             for output in engine.finish_oldest():
                 live = self._live[output.request_id]
                 if output.new_token_ids:
@@ -149,27 +168,10 @@ class Server:
                     del self._live[output.request_id]
                     self._steady = None
                     self._finished(live.result, delivered_s)
-        self._collecting = False
-        has_requests = self._live or (self._links and self._is_copying())
-        if has_requests and was_busy:
-            self.due_s = clock.now
-        elif has_requests:
-            self._poll_later()
-        elif self.engines[0].in_flight:
-            self._collecting, self.due_s = True, clock.output_due
-        else:
-            self._idle_since = None
-            self.due_s = max(clock.now, self._next_ready_s())
 
-    def _has_work_in_flight(self) -> bool:
-        for engine in self.engines:
-            for batch in engine.in_flight:
-                if batch.tokens or batch.transfers:
-                    return True
-        return False
-
-    def _is_copying(self) -> bool:
-        return any(engine.scheduler.has_requests() for engine in self.engines)
+    def _rest(self) -> None:
+        self._idle_since = None
+        self.due_s = max(self._clock.now, self._next_ready_s())
 
     def _poll_later(self) -> None:
         """A scheduler that stays idle for a day is not polled again, and its requests fail."""
@@ -186,17 +188,19 @@ class Server:
     def _next_ready_s(self) -> float:
         return self._inbox[0][0] if self._inbox else math.inf
 
+    def _choose_engine(self) -> Engine:
+        return self.engines[0]
+
     def _admit(self, request: Request, result: RequestResult, number: int) -> None:
         job = self._job
-        # vLLM's front end sends a request to the rank that has the fewest.
-        engine = min(self.engines, key=lambda rank: len(rank.scheduler.requests))
-        added = engine.add(
+        added = self._choose_engine().add(
             request.id,
             [0] * max(1, request.prompt_tokens),  # the scheduler sees only their hashes
             max(1, request.output_tokens),
             arrival_time=request.arrival_s + number * 1e-9,
             priority=request.priority,
             extra_args=_extra_args(request),
+            prompt_logprobs=0 if request.prompt_logprobs else None,
             block_hasher=block_hasher(
                 job.trace.prefixes, request, number, job.machine.shape.block_size
             ),
