@@ -1,19 +1,21 @@
-"""Times steps from when they are scheduled and when their output comes back.
+"""Teaches the model the steps' times.
 
 Under async scheduling the engine collects a step's output only after it has launched the next,
 and launching a large step can take long. The gap between two outputs is a step's time only if
 both were equally late. Other gaps are added up until their errors cancel.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from typing import NamedTuple
 
+from ..step.in_flight import InFlight
+from ..vllm_view.decodes import Decodes
 from .step_time import SAME, StepTimeModel, Work
 
-_MOST_IN_FLIGHT = 64
 _MOST_STEPS_IN_A_SUM = 16
 # Launches count as equally slow if the smaller has this share of the larger's prefill tokens.
 _ALIKE = 0.75
+_UNTIMED = Work(Decodes())
 
 
 class _Started(NamedTuple):
@@ -28,8 +30,8 @@ class StepTimer:
         self.totals: defaultdict[str, float] = defaultdict(float)
         self._model = model
         self._stages = stages
-        self._in_flight: deque[_Started] = deque(maxlen=_MOST_IN_FLIGHT)
-        self._last_done = float("-inf")
+        # Each step's work and target.
+        self._in_flight = InFlight[tuple[Work | None, float]]()
         # The prefill tokens of the launch that held up the last output, and the sum's first.
         self._last_launch = self._first_launch = 0
         self._summed: list[Work] = []
@@ -37,25 +39,24 @@ class StepTimer:
 
     def start(self, step: object, work: Work | None, target_s: float, now: float) -> None:
         """`work` is None for decodes alone that were not measured."""
-        self._in_flight.append(_Started(step, now, work, target_s))
+        self._in_flight.start(step, (work, target_s), now)
 
     def finish(self, step: object, now: float) -> None:
-        in_flight = self._in_flight
-        if not any(started.step is step for started in in_flight):
+        in_flight, last_done = self._in_flight, self._in_flight.last_done
+        if not (timed := in_flight.finish(step, now)):
             return
-        while in_flight[0].step is not step:
-            in_flight.popleft()  # its output never came
-        last_done, self._last_done = self._last_done, now
-        _, scheduled, work, target_s = in_flight.popleft()
-        launched = in_flight[-1].work if in_flight else None
+        (work, target_s), scheduled, seconds = timed
+        seconds = min(seconds, (now - scheduled) / self._stages)
+        launched = in_flight.steps[-1][2][0] if in_flight.steps else None
         before = self._last_launch if scheduled <= last_done else 0
         after = self._last_launch = launched.prefill_tokens if launched else 0
         if work is None and launched and after:
             work = Work(launched.decodes)
+        if work is _UNTIMED:
+            self._summed = []
+            return
         if work is None:
             return
-        # A queued step began when the last one ended; after an idle gap, when scheduled.
-        seconds = min(now - last_done, (now - scheduled) / self._stages)
         if work.decodes.requests and seconds > SAME * target_s:
             self.totals["steps_over_target"] += 1
         if _are_alike(before, after):
@@ -76,6 +77,38 @@ class StepTimer:
             self.totals["predicted_step_seconds"] += predicted
             self.totals["actual_step_seconds"] += seconds
             self.totals["step_error_seconds"] += abs(predicted - seconds)
+
+
+class LockStepTimer(StepTimer):
+    """For a rank that waits for others, and hears only after a step what the slowest did in it."""
+
+    def __init__(self, model: StepTimeModel, stages: int, steps_in_flight: int) -> None:
+        super().__init__(model, stages)
+        self._started: _Started | None = None
+        self._outputs: list[tuple[object, float]] = []
+        # A step queues behind so many others, which this rank cannot time if they were dummies.
+        self._ahead, self._untimed = steps_in_flight - 1, 0
+
+    @property
+    def launched(self) -> Work | None:
+        """This rank's own work in this round."""
+        return self._started.work if self._started else None
+
+    def start(self, step: object, work: Work | None, target_s: float, now: float) -> None:
+        self._started = _Started(step, now, work, target_s)
+
+    def finish(self, step: object, now: float) -> None:
+        self._outputs.append((step, now))
+
+    def end_round(self, slowest: Work | None, all_idle: bool) -> None:
+        """`slowest` is None if it is not known."""
+        if started := self._started:
+            work = slowest if slowest and not self._untimed else _UNTIMED
+            super().start(started.step, work, started.target_s, started.scheduled)
+        for output in self._outputs:
+            super().finish(*output)
+        self._untimed = max(0, self._untimed - 1) if started or all_idle else self._ahead
+        self._started, self._outputs = None, []
 
 
 def _are_alike(tokens: int, other: int) -> bool:

@@ -47,6 +47,35 @@ def obstacle(vllm_config: Any) -> str | None:
         return f"this release's configuration is not as expected ({error})"
 
 
+def prepare_ranks(vllm_config: Any) -> None:
+    """Has ranks in lock step meet after every step, if `adaptive` runs or may run later.
+
+    vLLM compares this setting among ranks as they start. So a rank that was launched without the
+    policy is refused there, and cannot hang the others later.
+    """
+    config = vllm_config.scheduler_config
+    may_run = config.prefill_policy == "adaptive" or config.prefill_live_profile
+    if may_run and _is_in_lock_step(vllm_config) and _ranks_share_state(vllm_config):
+        vllm_config.parallel_config.dp_sync_interval = 1
+
+
+def compares_notes(vllm_config: Any) -> bool:
+    """The same on every rank, whatever its policy."""
+    can_share = _is_in_lock_step(vllm_config) and _ranks_share_state(vllm_config)
+    return can_share and vllm_config.parallel_config.dp_sync_interval == 1
+
+
+def _is_in_lock_step(vllm_config: Any) -> bool:
+    return bool(
+        vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
+    )
+
+
+def _ranks_share_state(vllm_config: Any) -> bool:
+    """`collect_dp_state` came with the prefill hold."""
+    return hasattr(vllm_config.scheduler_config, "enable_prefill_hold")
+
+
 def _known_obstacle(vllm_config: Any) -> str | None:
     config, model = vllm_config.scheduler_config, vllm_config.model_config
     if model.is_diffusion:
@@ -58,10 +87,11 @@ def _known_obstacle(vllm_config: Any) -> str | None:
     parallel, is_adaptive = vllm_config.parallel_config, config.prefill_policy == "adaptive"
     if is_adaptive and parallel.distributed_executor_backend == "external_launcher":
         return "under the external launcher every rank must schedule alike, and it reads a clock"
-    if is_adaptive and parallel.data_parallel_size > 1 and model.is_moe:
+    if is_adaptive and _is_in_lock_step(vllm_config) and not _ranks_share_state(vllm_config):
         return (
-            "data-parallel ranks of an MoE model step together, so none can time its own steps "
-            "(a small --max-num-batched-tokens, such as 1024, shortens their pauses)"
+            "data-parallel ranks of an MoE model step together, and before vLLM 0.36.0 none can "
+            "tell its own steps' time from the others' (a small --max-num-batched-tokens, such "
+            "as 1024, shortens their pauses)"
         )
     if getattr(config, "cache_aware_admission_window", 0):
         return "--cache-aware-admission-window also decides who is admitted next"

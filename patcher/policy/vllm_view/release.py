@@ -25,6 +25,7 @@ class Request(Protocol):
     lora_request: Any
     sampling_params: Any
     structured_output_request: Any
+    kv_transfer_params: dict[str, Any] | None
     # Ours: see `state_of`.
     prefill_state: Any
 
@@ -77,12 +78,22 @@ def _either(owner: Any, newer: str, older: str) -> Any:
     return getattr(owner, newer if hasattr(owner, newer) else older)
 
 
+def _sequence_limit(scheduler: Scheduler) -> str:
+    newer = "max_num_active_reqs"
+    return newer if hasattr(scheduler, newer) else "max_num_running_reqs"
+
+
+def limit_sequences(scheduler: Scheduler, count: int) -> None:
+    """Newer releases stop admitting at it. Older ones fail if more are already running."""
+    setattr(scheduler, _sequence_limit(scheduler), count)
+
+
 class Release:
     """The release that a scheduler belongs to, as found in the scheduler itself."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self.max_sequences: int = _either(scheduler, "max_num_active_reqs", "max_num_running_reqs")
+        self._sequences = _sequence_limit(scheduler)
         # How many tokens a speculative drafter reads past the end of a chunk.
         self.lookahead = int(_either(scheduler, "num_prefill_lookahead", "use_eagle"))
         # Hybrid models may take chunks only in multiples of this, to be deterministic.
@@ -101,7 +112,7 @@ class Release:
         # Other groups reuse their blocks as a request grows.
         self.blocks_per_token: float = sum(1 / groups[i].block_size for i in self.attention_groups)
         self._state_groups = kinds.count("MambaManager")
-        self._in_flight: int = scheduler.vllm_config.max_concurrent_batches
+        self.steps_in_flight: int = scheduler.vllm_config.max_concurrent_batches
         # Those that keep a recurrent state wherever a chunk ends. Newer releases do only if asked.
         self.groups_of_every_state: list[Any] = [
             group
@@ -113,8 +124,13 @@ class Release:
             "hpu",
             "tpu",
         )
+        self._takes_remote_prompts = takes_remote_prompts(scheduler)
         self._count_blocks = coordinator.get_num_blocks_to_allocate
         self._count_parameters = frozenset(inspect.signature(self._count_blocks).parameters)
+
+    @property
+    def max_sequences(self) -> int:
+        return int(getattr(self._scheduler, self._sequences))
 
     def encoder_tokens(self, output: Any) -> int:
         requests = self._scheduler.requests
@@ -128,7 +144,7 @@ class Release:
 
     def state_blocks(self, chunks: int) -> int:
         """vLLM counts one recurrent state for a prompt. Each chunk in flight holds another."""
-        return self._state_groups * min(self._in_flight, max(1, chunks))
+        return self._state_groups * min(self.steps_in_flight, max(1, chunks))
 
     def takes_new_requests(self) -> bool:
         """False while the engine drains, as for a weight update."""
@@ -141,6 +157,16 @@ class Release:
                 if not holds_blocks(request):
                     break  # a queue of loads that are yet to start
                 yield request
+
+    def is_remote(self, request: Request) -> bool:
+        """Whether another server has computed the prompt, and its load is yet to start."""
+        params = request.kv_transfer_params if self._takes_remote_prompts else None
+        return bool(params and params.get("do_remote_prefill"))
+
+    def remote_loads(self) -> list[Request]:
+        """Those in progress on a decode node."""
+        loads = self.waiting_with_blocks() if self._takes_remote_prompts else ()
+        return [r for r in loads if r.kv_transfer_params and not self.is_ready(r)]
 
     def blocks_after_hit(self, request: Request, hit_blocks: Sequence[Any], hit: int) -> int:
         """Free blocks that the whole prompt takes, given its cache hit."""
@@ -176,6 +202,13 @@ class Release:
 
 def holds_blocks(request: Request) -> bool:
     return bool(request.num_computed_tokens or request.status.name == "WAITING_FOR_REMOTE_KVS")
+
+
+def takes_remote_prompts(scheduler: Scheduler) -> bool:
+    """Elsewhere a request's `kv_transfer_params` are only its client's claim."""
+    transfer = scheduler.vllm_config.kv_transfer_config
+    is_consumer = transfer is not None and transfer.is_kv_consumer
+    return is_consumer and "Offload" not in type(scheduler.connector).__name__
 
 
 def offloading_layout(scheduler: Scheduler) -> tuple[Any, int, int, int, int] | None:
