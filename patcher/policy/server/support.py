@@ -55,17 +55,17 @@ def prepare_ranks(vllm_config: Any) -> None:
     """
     config = vllm_config.scheduler_config
     may_run = config.prefill_policy == "adaptive" or config.prefill_live_profile
-    if may_run and _is_in_lock_step(vllm_config) and _ranks_share_state(vllm_config):
+    if may_run and is_in_lock_step(vllm_config) and _ranks_share_state(vllm_config):
         vllm_config.parallel_config.dp_sync_interval = 1
 
 
 def compares_notes(vllm_config: Any) -> bool:
     """The same on every rank, whatever its policy."""
-    can_share = _is_in_lock_step(vllm_config) and _ranks_share_state(vllm_config)
+    can_share = is_in_lock_step(vllm_config) and _ranks_share_state(vllm_config)
     return can_share and vllm_config.parallel_config.dp_sync_interval == 1
 
 
-def _is_in_lock_step(vllm_config: Any) -> bool:
+def is_in_lock_step(vllm_config: Any) -> bool:
     return bool(
         vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
     )
@@ -87,7 +87,7 @@ def _known_obstacle(vllm_config: Any) -> str | None:
     parallel, is_adaptive = vllm_config.parallel_config, config.prefill_policy == "adaptive"
     if is_adaptive and parallel.distributed_executor_backend == "external_launcher":
         return "under the external launcher every rank must schedule alike, and it reads a clock"
-    if is_adaptive and _is_in_lock_step(vllm_config) and not _ranks_share_state(vllm_config):
+    if is_adaptive and is_in_lock_step(vllm_config) and not _ranks_share_state(vllm_config):
         return (
             "data-parallel ranks of an MoE model step together, and before vLLM 0.36.0 none can "
             "tell its own steps' time from the others' (a small --max-num-batched-tokens, such "
