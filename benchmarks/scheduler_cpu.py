@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from benchmarks.policies.settings import policy
+from benchmarks.stock import stock_arguments
 from patcher.engine.activate import activate
 from patcher.engine.shape import ModelShape
-from patcher.engine.stock import stock_arguments
 from patcher.engine.trees import patched_tree
 from patcher.engine.wheels import stock_tree
 from patcher.report.text import format_table

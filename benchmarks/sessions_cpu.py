@@ -11,8 +11,8 @@ from benchmarks.policies.runner import Case
 from benchmarks.policies.settings import DEFAULTS, Setting
 from benchmarks.scheduler_cpu import Stopwatch
 from benchmarks.simulator_speed import TRACES
+from benchmarks.stock import stock_arguments
 from patcher.engine.activate import activate
-from patcher.engine.stock import stock_arguments
 from patcher.engine.trees import patched_tree
 from patcher.engine.wheels import stock_tree
 from patcher.report.text import format_table

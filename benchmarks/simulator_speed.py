@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.stock import stock_arguments
 from patcher.engine.activate import activate
-from patcher.engine.stock import stock_arguments
 from patcher.engine.trees import patched_tree
 from patcher.engine.wheels import stock_tree
 from patcher.knobs.resolve import resolve

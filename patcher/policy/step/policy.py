@@ -114,7 +114,8 @@ class PrefillPolicy:
         """Neither one of vLLM's, nor a hold that the operator has asked for."""
         state, longest_s = state_of(request), self.planner.config.max_cold_wait_s
         is_held = state.is_held and self.clock() - state.arrived < longest_s
-        return self._parts.release.is_ready(request) and not is_held
+        release = self._parts.release
+        return release.is_ready(request) and not is_held and not release.remote_loads()
 
     def take_gains(self) -> dict[str, float]:
         """What the counters have gained since the last call."""

@@ -56,7 +56,9 @@ class PrefixCache:
             return False
         hit.of_tokens = request.num_tokens
         hit.looked_up = hit.cached = found
-        if self.tier and not request.num_computed_tokens:
+        if self._release.is_remote(request):
+            hit.cached = request.num_tokens - 1
+        elif self.tier and not request.num_computed_tokens:
             hit.cached = max(found, self.tier.hit(request, self._readable(request)))
         return True
 

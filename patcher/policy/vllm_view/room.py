@@ -39,6 +39,10 @@ class Room:
         self._admitted.append(request)
         return True
 
+    def count_in(self, loads: list[Request]) -> None:
+        """Requests that hold blocks and will run, so that room will free up."""
+        self._admitted += loads
+
     def free_share(self) -> float:
         return float(self._spare() / self._pool.num_gpu_blocks) if self._scheduler.running else 1.0
 

@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from patcher.engine.stock import stock_arguments
+from benchmarks.stock import stock_arguments
 from patcher.rewrite.releases import TESTED_RELEASES
 
 
