@@ -34,6 +34,8 @@ def request_payload(
         body["max_tokens"] = request.output_tokens
         if ignore_eos:
             body["ignore_eos"] = True
+    if request.prompt_logprobs:  # A stream allows only 0, which skips the cache all the same.
+        body |= {"prompt_logprobs": 0, "echo": False}
     if request.service_tier:
         body["service_tier"] = request.service_tier
     if own := {name: value for name in _PER_REQUEST if (value := getattr(request, name))}:

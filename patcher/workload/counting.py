@@ -45,10 +45,15 @@ class ByteEstimator:
 
     @staticmethod
     def _render(chat: Chat) -> str:
-        parts = [json.dumps(chat.tools, ensure_ascii=False)] if chat.tools else []
+        opening = (chat.tools, chat.template_arguments.get("documents"))
+        parts = [json.dumps(each, ensure_ascii=False) for each in opening if each]
         for message in chat.messages:
             calls = message.get("tool_calls")
-            parts += [message["role"].ljust(12), message["content"]]
+            parts += [
+                message["role"].ljust(12),
+                str(message.get("reasoning") or ""),
+                message["content"],
+            ]
             parts += [json.dumps(calls, ensure_ascii=False) if calls else "", "\0" * 8]
         return "".join([*parts, "assistant".ljust(12)])
 

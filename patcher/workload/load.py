@@ -142,7 +142,7 @@ class _Files:
     def _open(self, text: Iterator[str]) -> tuple[Layout | None, Iterator[Row]]:
         """Start at the CSV header or the first JSON row, past whatever people wrote above it."""
         problem = f"the file is empty. {_ADVICE}"
-        for line in islice(filter(str.strip, text), _MAX_TITLE_LINES):
+        for line in islice(text, _MAX_TITLE_LINES):
             if _BINARY.search(line):
                 problem = "not text, but perhaps a zip archive; give CSV or JSONL, plain or gzip"
                 break
@@ -153,8 +153,8 @@ class _Files:
             # A row that lost its beginning is a bad row, not a title.
             if stripped.startswith(("{", "[{")) or stripped.endswith("}") or stripped == "[":
                 rows = json_rows(chain([line], text))
-                if (first := next(rows, None)) is not None:
-                    return self._json_layout(first), chain([first], rows)
+                first = next(rows)
+                return self._json_layout(first), chain([first], rows)
         raise UserError(f"{self.lines.path}: {problem}")
 
     def _json_layout(self, first: Row) -> Layout | None:

@@ -31,7 +31,7 @@ def find_reuse(trace: Trace) -> Reuse:
             node = tree.parent[node]
         reused = min(computed_to[node], length)
         computed_to[node] = max(computed_to[node], min(tree.end[node], length))
-        reuse.reusable_tokens.append(reused)
+        reuse.reusable_tokens.append(0 if request.prompt_logprobs else reused)
 
         earlier = first_user[node]
         repeats_whole = reused and reused >= requests[earlier].prompt_tokens - slack

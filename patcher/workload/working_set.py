@@ -80,7 +80,7 @@ def _reuses(trace: Trace, requests: list[Request]) -> Iterator[tuple[int, int]]:
                 last_use[node] = user, size
         by_owner = groupby(stretches, key=lambda stretch: stretch[0])
         taken = [(owner, sum(size for _, size in sizes)) for owner, sizes in by_owner]
-        for owner, tokens in taken:
+        for owner, tokens in () if request.prompt_logprobs else taken:
             yield owned.after(owner) + tokens, tokens
         for owner, tokens in taken:
             owned.add(owner, -tokens)

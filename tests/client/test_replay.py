@@ -62,6 +62,16 @@ def test_a_log_is_sent_as_it_was(server, replay):
     assert "measured" in text
 
 
+def test_scoring_and_salts_split_the_cache_as_they_did(server, replay):
+    bodies = [chat("a", cache_salt=salt, prompt_logprobs=5) for salt in ("pepper", "pepper", "x")]
+    replay(jsonl(*bodies, chat("a", system="Be brief.", echo=True)), "--concurrency", "1")
+    *salted, (path, anthropic) = server.received
+    a, b, c = (body["cache_salt"] for _, body in salted)
+    assert "pepper" != a == b != c
+    assert [body["prompt_logprobs"] for _, body in server.received] == [0] * 4
+    assert (path, len(anthropic["prompt"])) == ("/v1/completions", 16)
+
+
 def test_no_request_waits_for_an_answer_or_leaves_early(server, replay):
     all_arrived = asyncio.Event()
 

@@ -43,10 +43,20 @@ CASES = [
     (MOONCAKE + jsonl(mooncake(0, 9000, [5])), "line 2: hash_ids: no block size fits"),
     (LOG + jsonl({"timestamp_ms": 1}), "line 2: body: missing"),
     (LOG + jsonl({"body": chat("hi")}), "line 2: timestamp_ms: expected"),
-    (jsonl(chat("hi")) + LOG, "line 2: timestamp_ms: the rows above have none"),
+    (jsonl(chat("hi")) + LOG, "line 1: timestamp_ms: missing, though line 2 of trace has"),
+    (AZURE_HEADER + ",1,1\n5,1,1", "line 2: TIMESTAMP: missing, though line 3"),
+    (
+        f"```\n{LOG}```",
+        "line 3: expected one JSON object on each line, but this one starts with '```'",
+    ),
+    (
+        LOG + "\x1a",
+        "line 2: expected one JSON object on each line, but this one starts with '\\x1a'",
+    ),
+    (jsonl({"prompt": ["a"] * 17, "n": 1024}), "line 1: prompt: its prompts times n are over"),
     (LOG + jsonl(logged(1, chat(7))), "line 2: messages[0].content: expected text"),
     (LOG + jsonl(logged(1, chat("a", max_tokens="\x1b[2J"))), "max_tokens: expected a whole"),
-    (LOG + jsonl(logged(1, {"prompt": ["a", "b"]})), "line 2: prompt: expected one text"),
+    (LOG + jsonl(logged(1, {"prompt": ["a", 5]})), "line 2: prompt: expected text"),
     (LOG.encode().replace(b"hi", b"\xe9"), "line 1: the text is not UTF-8"),
     (jsonl({"kind": "vllm-prefill trace", "format": 4}), "this release reads 1 to 3, not 4"),
     (EXPORT + jsonl(EXPORT_ROW | {"session": "s", "after": ["x"]}), "line 2: after: expected ids"),
@@ -75,6 +85,16 @@ def test_a_line_past_the_limit(tmp_path):
     content = gzip.compress(LOG.encode() + b"x" * (MAX_LINE_CHARACTERS + 1), compresslevel=1)
     with pytest.raises(UserError, match="line 2: over the limit of 16,777,216 characters"):
         load(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("start", "filler"), [("", "\n"), (LOG, " \n"), (CSV, ",,\n"), (CSV, AZURE_HEADER)]
+)
+def test_empty_lines_past_the_limit(tmp_path, monkeypatch, start, filler):
+    monkeypatch.setattr("patcher.workload.readers.lines.MAX_EMPTY_LINES", 100)
+    with pytest.raises(UserError, match=r"line 10\d: over the limit of 100 empty lines"):
+        load(tmp_path, gzip.compress((start + filler * 1000).encode()))
+    assert len(load(tmp_path, LOG.replace("\n", "\r\r\n") * 200).requests) == 200
 
 
 def test_a_prompt_past_the_limit(tmp_path):

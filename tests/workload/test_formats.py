@@ -39,7 +39,6 @@ SAVED_AS = {
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n"),
     "no last newline": str.rstrip,
     "title": lambda text: "Traffic, November\n\n" + text,
-    "code fence": lambda text: f"```\n{text}```\n",
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
     "unsorted": last_two_swapped,
 }

@@ -44,12 +44,11 @@ def test_conversations_are_found_without_a_tokenizer(tmp_path):
     assert (conversations["count"], conversations["turns"]["max"]) == (1, 2)
 
 
-def test_parts_count_as_their_text_and_media_is_noted(tmp_path):
-    parts = [{"type": "text", "text": "one"}, {"type": "image_url"}, {"type": "text", "text": "2"}]
+def test_parts_count_as_their_text(tmp_path):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "2"}]
     trace = load(tmp_path, jsonl(logged(0, chat(parts)), logged(0, json.dumps(chat("one\n2")))))
     first, second = prompts_of(trace)
-    assert first == second
-    assert trace.notes == ("1 row: images or other media, whose tokens are not counted",)
+    assert (first, trace.notes) == (second, ())
 
 
 def test_bare_bodies_say_what_was_assumed(tmp_path):

@@ -7,6 +7,8 @@ from json import loads
 from patcher.workload.readers.fields import field_name, token_count
 from patcher.workload.readers.json_rows import Row
 
+PARTS = ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+
 
 class Columns:
     def __init__(self, paths: Mapping[str, Sequence[str]]) -> None:
@@ -34,12 +36,10 @@ class Columns:
         if (keys := tuple(row)) != self._keys:
             self._keys, self._present = keys, [t for t in self._tries if t[0] in row]
         values: Row = {}
+        opened: dict[int, Row] = {}
         for key, rest, role, path in self._present:
             if role not in values:
-                value = row[key]
-                if rest and key == "headers" and isinstance(value, dict):  # They have no case.
-                    value, rest = {name.lower(): v for name, v in value.items()}, rest.lower()
-                value = _lookup(value, rest)
+                value = _lookup(row[key], rest, opened) if rest else row[key]
                 if value is not None and value != "":
                     values[role], self.name[role] = value, path
         self.found.update(values)
@@ -48,17 +48,41 @@ class Columns:
     def count(self, values: Row, role: str, minimum: int = 0) -> int:
         return token_count(values.get(role), self.name[role], minimum)
 
+    def complete_usage(self, values: Row) -> None:
+        """Add to a row's lengths the cached and the reasoning tokens that its log counts apart."""
+        if "prompt_tokens" not in values or values.keys().isdisjoint(PARTS):
+            return
+        prompt, output, read, written, reasoning = (
+            self.count(values, role) if role in values else 0
+            for role in ("prompt_tokens", "output_tokens", *PARTS)
+        )
+        # Anthropic's `input_tokens` lacks them. LiteLLM adds them to its `prompt_tokens`.
+        if (
+            field_name(self.name["prompt_tokens"]).endswith("input_tokens")
+            or read + written > prompt
+        ):
+            values["prompt_tokens"] = prompt = prompt + read + written
+        # OpenAI and vLLM count reasoning as output; xAI and gateways to Gemini only in the total.
+        total = self.count(values, "total_tokens") if "total_tokens" in values else None
+        if reasoning > output or (reasoning and total == prompt + output + reasoning):
+            values["output_tokens"] = output + reasoning
 
-def _lookup(value: object, path: str) -> object:
-    """It goes through JSON that was logged as text, and finds keys that have dots themselves."""
-    while path:
-        if isinstance(value, str):
-            with suppress(ValueError, RecursionError):
-                value = loads(value)
-        if not isinstance(value, dict):
-            return None
-        if path in value:
-            return value[path]
+
+def _lookup(value: object, path: str, opened: dict[int, Row]) -> object:
+    """It finds keys that have dots themselves. `opened` keeps each object's fields by its id."""
+    while path and value is not None:
+        if id(value) not in opened:
+            opened[id(value)] = _fields(value)
+        fields = opened[id(value)]
+        if field_name(path) in fields:
+            return fields[field_name(path)]
         key, _, path = path.partition(".")
-        value = value.get(key)
+        value = fields.get(field_name(key))
     return value
+
+
+def _fields(value: object) -> Row:
+    if isinstance(value, str):  # JSON that was logged as text.
+        with suppress(ValueError, RecursionError):
+            value = loads(value)
+    return {field_name(key): v for key, v in value.items()} if isinstance(value, dict) else {}

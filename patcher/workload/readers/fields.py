@@ -31,7 +31,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring, _SHORT.maxlevel = 60, 2
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def field_name(text: str) -> str:
     """`Request tokens`, `requestTokens` and ` REQUEST_TOKENS ` all give `request_tokens`."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()

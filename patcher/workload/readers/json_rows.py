@@ -10,6 +10,7 @@ from patcher.workload.readers.fields import RowError, field_name, show
 
 Row = dict[str, Any]
 
+_EXPECTED = "expected one JSON object on each line"
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -17,16 +18,16 @@ def json_rows(lines: Iterable[str]) -> Iterator[Row]:
     """Each line's object, with its top-level keys in snake case."""
     lines = iter(lines)
     for line in lines:
-        line = line.strip().strip("\x1a")  # DOS tools end a file with Ctrl-Z.
-        if not line or line.startswith(("#", "//", "```")):
-            continue
+        line = line.strip()
         if line.startswith("["):
             raise RowError("found a JSON array; write one object a line, as `jq -c '.[]'` does")
         if line == "{":
             line = _indented_object(lines)
+        if not line.startswith("{"):
+            raise RowError(f"{_EXPECTED}, but this one starts with {show(line[:3])}")
         if not line.isascii() and _UNDECODED_BYTE.search(line):
             raise RowError("the text is not UTF-8; save the file as UTF-8")
-        row = parse_object(line, "expected one JSON object on each line")
+        row = parse_object(line, _EXPECTED)
         yield {field_name(key): value for key, value in row.items()}
 
 
@@ -49,5 +50,5 @@ def parse_object(text: str, context: str) -> Row:
     except (ValueError, RecursionError) as error:
         raise RowError(f"{context}: a number is too long or the nesting too deep") from error
     if not isinstance(value, dict):
-        raise RowError(f"{context}: found {show(value)}")
+        raise RowError(f"{context}: found another kind of value")
     return value

@@ -33,10 +33,23 @@ COLUMNS: Mapping[str, tuple[str, ...]] = {
     ),
     "priority": ("body.priority", "priority"),
     "hash_ids": ("hash_ids",),
+    "cache_salt": ("body.cache_salt", "cache_salt"),
     "body": ("body",),
     "service_tier": _per_request("service_tier"),
     "target_ttft_ms": _per_request("target_ttft_ms", "x-slo-ttft-ms", "x-llm-d-slo-ttft-ms"),
     "target_itl_ms": _per_request("target_itl_ms", "x-slo-tpot-ms", "x-llm-d-slo-tpot-ms"),
+}
+
+# Counts that stand beside the prompt's, wherever that is.
+_BESIDE_PROMPT = {
+    "cache_read_tokens": ("cache_read_input_tokens",),
+    "cache_write_tokens": ("cache_creation_input_tokens", "cache_write_input_tokens"),
+    "reasoning_tokens": (
+        "reasoning_tokens",
+        "completion_tokens_details.reasoning_tokens",
+        "output_tokens_details.reasoning_tokens",
+    ),
+    "total_tokens": ("total_tokens",),
 }
 
 
@@ -58,7 +71,12 @@ class Layout:
     def columns(self) -> dict[str, tuple[str, ...]]:
         own = {**dict(zip(REQUIRED, self.required, strict=False)), **self.own}
         usual = {role: COLUMNS[role] for role in self.roles}
-        return usual | {role: (path,) for role, path in own.items()}
+        paths = usual | {role: (path,) for role, path in own.items()}
+        places = dict.fromkeys(path[: path.rfind(".") + 1] for path in paths["prompt_tokens"])
+        return paths | {
+            role: tuple(place + name for place in places for name in names)
+            for role, names in _BESIDE_PROMPT.items()
+        }
 
 
 _MOONCAKE = ("timestamp", "input_length", "output_length")

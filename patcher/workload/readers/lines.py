@@ -8,7 +8,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 from patcher.errors import UserError
-from patcher.workload.limits import MAX_LINE_CHARACTERS
+from patcher.workload.limits import MAX_EMPTY_LINES, MAX_LINE_CHARACTERS
 from patcher.workload.readers.fields import RowError
 
 _BOM = "\ufeff"
@@ -18,9 +18,17 @@ class Lines:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.number = 0  # Of the line last read, for error messages.
+        self._empty = 0
+
+    def count_empty(self) -> None:
+        """For each line that holds no row, of which a small gzip file can hold a billion."""
+        self._empty += 1
+        if self._empty > max(MAX_EMPTY_LINES, 0.9 * self.number):
+            raise RowError(f"over the limit of {MAX_EMPTY_LINES:,} empty lines; delete them")
 
     def read(self) -> Generator[str, None, None]:
-        self.number = 0
+        """The lines that are not blank."""
+        self.number = self._empty = 0
         try:
             with self.path.open("rb") as file, _decode(file) as text:
                 while line := text.readline(MAX_LINE_CHARACTERS + 1):
@@ -28,7 +36,10 @@ class Lines:
                     if len(line) > MAX_LINE_CHARACTERS and line[-1] != "\n":
                         raise RowError(f"over the limit of {MAX_LINE_CHARACTERS:,} characters")
                     # On every line, since files get concatenated.
-                    yield line.lstrip(_BOM)
+                    if (line := line.lstrip(_BOM)).strip():
+                        yield line
+                    else:
+                        self.count_empty()
         except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
             raise UserError(
                 f"{self.path}: damaged or cut short after line {self.number}: {error}"

@@ -6,10 +6,11 @@ Keys that start with @ cannot come from a file, and tell the reader how turns ar
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 
-from patcher.workload.readers.fields import RowError, duration, field_name, show
+from patcher.workload.readers.fields import RowError, duration, field_name
 from patcher.workload.readers.json_rows import Row
 
 NO_GENERATION = {"@left_out": "no generation, such as an embedding"}
+_LITELLM_CHATS = ("completion", "acompletion", "anthropic_messages")
 
 
 def bailian_chats(rows: Iterable[Row]) -> Iterator[Row]:
@@ -29,9 +30,9 @@ def litellm_calls(rows: Iterable[Row]) -> Iterator[Row]:
         elif row.get("cache_hit") is True:
             yield {"@left_out": "answered from the gateway's cache"}
         else:
-            is_chat = kind in ("completion", "acompletion") and isinstance(
-                row.get("messages"), list
-            )
+            is_chat = kind in _LITELLM_CHATS and isinstance(row.get("messages"), list)
+            if kind == "anthropic_messages":  # The log may lack its system prompt.
+                body = {"system": None} | body
             yield row | {"body": body | {"messages": row["messages"] if is_chat else None}}
 
 
@@ -50,7 +51,8 @@ def spans(rows: Iterable[Row]) -> Iterator[Row]:
                         found[key] = next(iter(typed.values()))
                 prompt = found.get("prompt_tokens", found.get("input_tokens"))
                 output = found.get("completion_tokens", found.get("output_tokens"))
-                if prompt is None:
+                # An agent's span may have the sums of its calls.
+                if prompt is None or found.get("gen_ai_operation_name") == "invoke_agent":
                     continue
                 call, name = f"{span.get('traceId')} {prompt} {output}", span.get("name")
                 if output is None:
@@ -59,7 +61,8 @@ def spans(rows: Iterable[Row]) -> Iterator[Row]:
                     yield {"@left_out": "another service's span of the same request"}
                 else:
                     model = found.get("gen_ai_request_model", found.get("gen_ai_response_model"))
-                    yield found | {"model": model}
+                    # By the conventions, `input_tokens` has the cached ones in it here.
+                    yield found | {"model": model, "prompt_tokens": prompt}
 
 
 def bench_requests(rows: Iterable[Row]) -> Iterator[Row]:
@@ -122,5 +125,5 @@ def _chain(
 def _objects(parent: Row, key: str) -> list[Row]:
     value = parent.get(key) or []
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise RowError(f"{key}: expected a list of objects, found {show(value)}")
+        raise RowError(f"{key}: expected a list of objects")
     return value

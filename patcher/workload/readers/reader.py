@@ -1,8 +1,9 @@
 """Turn the rows of any layout into a trace."""
 
 import json
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -53,6 +54,8 @@ class Reader:
         self._text = TextPrefixes(options.tokenizer if layout.has_text else None, self._rows.note)
         self._blocks = BlockPrefixes(options.block_tokens)
         self._aliases = Aliases(options.named_tenants)
+        self._salts: defaultdict[str, str] = defaultdict(secrets.token_hex)
+        self._lines, self._first_place = lines, (lines.path, lines.number)
         self._has_times: bool | None = None
         self._has_histories = False
         self._models: Counter[str] = Counter()
@@ -77,6 +80,7 @@ class Reader:
         if self._layout.has_text:
             row = row | {"body": bodies.body_of(row, self._body_column.read(row).get("body"))}
         values = self._columns.read(row)
+        self._columns.complete_usage(values)
         if reason := row.get("@left_out") or self._reason_to_leave_out(row, values):
             self._rows.note(f"{reason}, left out")
             return None
@@ -90,7 +94,8 @@ class Reader:
             extras.update(labels(values), request_id=values.get("request_id"))
             extras["priority"] = values.get("priority")
         add = self._add_text if self._layout.has_text else self._add_lengths
-        return add(row, values, model, extras)
+        # A LoRA adapter is asked for as a model.
+        return add(row, values, (model, str(values.get("cache_salt"))), extras)
 
     def _reason_to_leave_out(self, row: Row, values: Row) -> str | None:
         layout = self._layout
@@ -104,7 +109,7 @@ class Reader:
             return None
         return "a failed request without tokens"
 
-    def _add_lengths(self, row: Row, values: Row, model: str, extras: Row) -> int:
+    def _add_lengths(self, row: Row, values: Row, scope: Hashable, extras: Row) -> int:
         prompt = self._columns.count(values, "prompt_tokens", minimum=1)
         output = self._columns.count(values, "output_tokens")
         ids = pack_ids(values["hash_ids"]) if "hash_ids" in values else b""
@@ -125,38 +130,53 @@ class Reader:
                 self._rows.note("a later turn with a time of its own, read as a whole prompt")
         node = ROOT
         if ids:
-            node = self._blocks.add(ids, prompt, (model, row.get("@scope")), row.get("@block_size"))
+            node = self._blocks.add(ids, prompt, (scope, row.get("@scope")), row.get("@block_size"))
         number = self._rows.add(time, prompt, output, node, **extras)
         if session:
             self._last_turn[session] = _Turn(number, time, prompt + output, first_id)
         return number
 
-    def _add_text(self, row: Row, values: Row, model: str, extras: Row) -> int:
+    def _add_text(self, row: Row, values: Row, scope: Hashable, extras: Row) -> int:
         body, time = row["body"], self._time(values)
+        each = bodies.one_for_each_prompt(body)
+        answers = bodies.answer_count(body, len(each))
         recorded = self._columns.count(values, "prompt_tokens") if "prompt_tokens" in values else 0
-        prompt, node, is_whole = self._text.add(body, recorded, model)
-        if self._options.keep_bodies and is_whole and bodies.has_prompt(body):
-            extras["body"] = json.dumps(body)
-        answers = bodies.answer_count(body)
+        # A response's prompt begins with the history that the server stored.
+        prompts = self._text.add(each, recorded, (scope, str(body.get("previous_response_id"))))
         if "output_tokens" in values:
-            output = -(-self._columns.count(values, "output_tokens") // answers)
+            output = -(-self._columns.count(values, "output_tokens") // (answers * len(prompts)))
         elif (limit := bodies.output_limit(body)) is not None:
             output = limit
         else:
             self._rows.note(f"no max_tokens, counted as {DEFAULT_OUTPUT_TOKENS} output tokens")
             output = DEFAULT_OUTPUT_TOKENS
-        first = self._rows.add(time, prompt, output, node, **extras)
-        if answers > 1:
-            self._rows.note("several answers (n), counted as a request each")
-        for answer in range(1, answers):
-            copy = extras | {"request_id": f"{extras.get('request_id') or first}-n{answer}"}
-            self._rows.add(time, prompt, output, node, extends=first, **copy)
+        if bodies.scores_prompt(body):
+            extras["prompt_logprobs"] = True
+        if answers * len(prompts) > 1:
+            self._rows.note("several prompts or answers (n), counted as a request each")
+        first = len(self._rows)
+        name = extras.get("request_id") or first
+        for prompt in prompts:
+            if self._options.keep_bodies and prompt.body:
+                extras["body"] = json.dumps(prompt.body | self._stand_in_salt(values))
+            original = len(self._rows)
+            for _ in range(answers):
+                if number := len(self._rows) - first:
+                    extras["request_id"] = f"{name}-n{number}"
+                self._rows.add(time, prompt.tokens, output, prompt.node, extends=original, **extras)
         return first
+
+    def _stand_in_salt(self, values: Row) -> Row:
+        """It splits the cache alike, and a server's error cannot echo the real one."""
+        if "cache_salt" not in values:
+            return {}
+        return {"cache_salt": self._salts[str(values["cache_salt"])]}
 
     def _time(self, values: Row) -> object:
         name = self._columns.name["arrival"]
         if self._has_times is None:
             self._has_times = "arrival" in values
+            self._first_place = self._lines.path, self._lines.number
             if self._has_times:
                 self._columns.keep_to_last("arrival")
                 unit = self._layout.unit, self._layout.unit_is_certain, self._options.time_unit
@@ -164,7 +184,9 @@ class Reader:
         if self._has_times:
             return values.get("arrival")
         if "arrival" in values:
-            raise RowError(f"{name}: the rows above have none; give all or none")
+            found_at = f"line {self._lines.number} of {self._lines.path.name}"
+            self._lines.path, line = self._first_place
+            raise RowError(f"{name}: missing, though {found_at} has one; give all or none", line)
         self._rows.note(f"no {name}, so all arrive at once")
         return 0
 

@@ -42,6 +42,9 @@ class RowCollector:
         self._extended: dict[int, int] = {}
         self._notes: Counter[str] = Counter()
 
+    def __len__(self) -> int:
+        return len(self._ids)
+
     def note(self, assumption: str) -> None:
         """Count one more row of which the user should be told this."""
         self._notes[assumption] += 1
@@ -73,7 +76,7 @@ class RowCollector:
         row = len(self._ids)
         if extras:
             self._extras[row] = extras
-        if extends is not None:
+        if extends is not None and extends != row:
             self._extended[row] = extends
         self._ids.append(None if request_id in (None, "") else str(request_id))
         self._prompts.append(prompt_tokens)

@@ -58,12 +58,20 @@ def _key_of(paths: Iterable[str], keys: list[str]) -> str:
 
 def table_rows(header: Header, text: Iterable[str], lines: Lines) -> Iterator[Row]:
     width = len(header.cells)
-    rows = csv.reader(text, delimiter=header.delimiter, skipinitialspace=True)
-    row_end = lines.number
+    numbers: list[int] = []  # Of the lines of the row being read.
+
+    def numbered(line: str) -> str:
+        numbers.append(lines.number)
+        return line
+
     try:
-        for cells in rows:
-            row_start, row_end = row_end + 1, lines.number
+        for cells in csv.reader(
+            map(numbered, text), delimiter=header.delimiter, skipinitialspace=True
+        ):
+            row_start, row_end = numbers[0], numbers[-1]
+            numbers.clear()
             if _is_filler(cells, header):
+                lines.count_empty()
                 continue
             if row_end > row_start and any(cell.count(header.delimiter) >= width for cell in cells):
                 raise RowError("a quote is not closed, and takes in the rows below", row_start)
@@ -75,7 +83,7 @@ def table_rows(header: Header, text: Iterable[str], lines: Lines) -> Iterator[Ro
                 row |= {key: without_thousands_points(row[key]) for key in header.lengths}
             yield row
     except csv.Error as error:
-        raise RowError(f"not valid CSV: {error}", row_end + 1) from error
+        raise RowError(f"not valid CSV: {error}", numbers[0]) from error
 
 
 def _is_filler(cells: list[str], header: Header) -> bool:
