@@ -19,28 +19,40 @@ from patcher.cli.trace_arguments import (
     add_trace_arguments,
     trace_from_arguments,
 )
-from patcher.client.outcome import gate_failure, replay_details
+from patcher.client.outcome import ReplayDetails, gate_failure
 from patcher.client.payloads import request_payload
 from patcher.client.replay import Replay, replay
 from patcher.client.server import Server
-from patcher.knobs.environ import read_variable
+from patcher.knobs.settings import read_explicit
+from patcher.knobs.table import TENANT_HEADER
 from patcher.report.replay_text import format_replay, replay_remarks
 from patcher.report.trace_text import trace_heading
 from patcher.results.reported import ReportedRun
 from patcher.results.saved import per_request
-from patcher.results.summarise import summarise
+from patcher.results.summarise import distribution, summarise
 from patcher.workload import PromptBuilder, Trace
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     check_html(args)
-    targets, server = targets_from_arguments(args), server_from_arguments(args)
+    header = read_explicit([TENANT_HEADER], vars(args), os.environ).value(TENANT_HEADER)
+    targets = targets_from_arguments(args)
+    server = server_from_arguments(args, str(header) if header else None)
     trace = trace_from_arguments(args, keep_bodies=True)
     print(trace_heading(trace), end="\n\n", file=sys.stderr if args.json else None, flush=True)
     model, run = asyncio.run(_run(args, trace, server))
     summary = summarise(run.results, "measured", targets, args.short_tokens)
-    details = replay_details(run, trace, server, model, args.prompt_seed)
+    details = ReplayDetails(
+        url=server.url,
+        model=model,
+        prompt_seed=args.prompt_seed,
+        interrupted=run.interrupted,
+        not_sent=len(trace.requests) - len(run.results),
+        cut_short=run.cut_short,
+        send_lag_ms=distribution([lag * 1000 for lag in run.send_lags_s]),
+        tenant_header=server.tenant_header,
+    )
     if args.json:
         source = {"name": trace.name, "synthetic": trace.synthetic, "estimated": trace.estimated}
         added = {"trace": source, "replay": details, "per_request": per_request(run.results)}
@@ -97,7 +109,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--tenant-header",
-        default=read_variable(os.environ, "TENANT_HEADER"),
         metavar="NAME",
         help="send each request's tenant in this header (default: $TENANT_HEADER)",
     )

@@ -37,12 +37,12 @@ def add_server_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
     )
 
 
-def server_from_arguments(args: argparse.Namespace) -> Server:
+def server_from_arguments(args: argparse.Namespace, tenant_header: str | None = None) -> Server:
     api_key = os.environ.get(args.api_key_env or _API_KEY_VARIABLE)
     if args.api_key_env and not api_key:
         # Not named, in case the key itself was passed.
         raise UserError("the variable that --api-key-env names is empty or not set")
-    return Server(args.url, api_key, args.timeout, getattr(args, "tenant_header", None))
+    return Server(args.url, api_key, args.timeout, tenant_header)
 
 
 def _token_range(text: str) -> range:

@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict, replace
 
-from patcher.cli.fleet_arguments import add_fleet_arguments
+from patcher.cli.fleet_arguments import add_fleet_arguments, fleet_fields
 from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
 from patcher.cli.knob_arguments import add_knob_arguments, settings_from_arguments
 from patcher.cli.machine_arguments import (
@@ -19,6 +19,7 @@ from patcher.cli.trace_arguments import (
     add_trace_arguments,
     trace_from_arguments,
 )
+from patcher.knobs.table import TENANT_HEADER
 from patcher.report.comparison import format_comparison
 from patcher.report.simulation_text import format_knobs, modelled_notice
 from patcher.report.tenant_text import format_tenants
@@ -31,6 +32,7 @@ from patcher.sim.calibration.reach import extrapolation_notes
 from patcher.sim.comparison import settings_to_compare
 from patcher.sim.job import job_for
 from patcher.sim.simulator import Simulator
+from patcher.workload.tenants import count_tenants
 
 
 def main(argv: list[str]) -> int:
@@ -40,7 +42,7 @@ def main(argv: list[str]) -> int:
     machine, targets = machine_from_arguments(args), targets_from_arguments(args)
     trace = trace_from_arguments(args, compared.values())
     jobs = [job_for(trace, machine, each, **engine_options(args)) for each in compared.values()]
-    jobs = [replace(job, replicas=args.replicas, routing=args.routing) for job in jobs]
+    jobs = [replace(job, **fleet_fields(args)) for job in jobs]
     with (
         Simulator(args.vllm) as simulator,
         progress_bar(len(jobs) * len(trace.requests), "requests") as advance,
@@ -53,6 +55,8 @@ def main(argv: list[str]) -> int:
     notice = modelled_notice(simulator.version, machine.name)
     if args.replicas > 1:
         notice += f" {args.replicas} replicas, routed by {args.routing}."
+    if args.data_parallel_size > 1:
+        notice += f" {args.data_parallel_size} ranks in lock step."
     remarks = [
         printable(f"{name}: {count:,} failed: {error}")
         for name, summary in summaries.items()
@@ -64,6 +68,8 @@ def main(argv: list[str]) -> int:
         for warning in dict.fromkeys(run.warnings)
     )
     remarks += map(printable, extrapolation_notes(args.cost_model, trace))
+    if count_tenants(trace.requests) and not any(s.get(TENANT_HEADER) for s in compared.values()):
+        remarks.append("No setting has a --tenant-header, so none shares the machine by tenant.")
     if args.json:
         report = {
             "format": 1,
@@ -84,6 +90,7 @@ def main(argv: list[str]) -> int:
                 for name, each in compared.items()
             ],
             "replicas": args.replicas,
+            "data_parallel_size": args.data_parallel_size,
             "routing": args.routing,
         }
         print(json.dumps(report, indent=2))

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 
 from patcher.cli.numbers import non_negative_float, non_negative_int, positive_float, positive_int
-from patcher.knobs.environ import read_variable
-from patcher.knobs.resolve import resolve
-from patcher.knobs.settings import Settings
+from patcher.knobs.settings import Settings, read_explicit
+from patcher.knobs.table import TENANT_WEIGHTS
+from patcher.policy.values import weights_by_name
 from patcher.workload import Trace, load_trace
 from patcher.workload.builtin import WORKLOADS
 from patcher.workload.generated import EXAMPLE
@@ -51,6 +51,7 @@ def add_trace_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
     group.add_argument(
         "--columns",
         type=_columns,
+        default={},
         metavar="ROLE=NAME,...",
         help="a log's columns, or dotted paths into its JSON, as in "
         "arrival=A,prompt_tokens=B,output_tokens=C",
@@ -61,6 +62,7 @@ def add_trace_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
     group.add_argument("--only-model", metavar="NAME", help="keep a log's requests for this model")
     group.add_argument(
         "--show-tenants",
+        default="",
         metavar="NAME,...",
         help="a log's tenants whose ids are no secret (default: those in TENANT_WEIGHTS)",
     )
@@ -117,11 +119,13 @@ def trace_from_arguments(
 
 
 def _named_tenants(args: argparse.Namespace, settings: Iterable[Settings]) -> set[str]:
-    if "tenant_weights" in args:
-        settings = [*settings, resolve(vars(args), os.environ, args.profile)]
-    lists = [args.show_tenants, read_variable(os.environ, "TENANT_WEIGHTS")]
-    lists += (each.values().get("tenant_weights") for each in settings)
-    return {item.partition("=")[0].strip() for text in lists if text for item in text.split(",")}
+    own = read_explicit([TENANT_WEIGHTS], {}, os.environ)
+    if TENANT_WEIGHTS.name in args:
+        from patcher.knobs.resolve import resolve  # Late: `trace --json` runs without pyyaml.
+
+        own = resolve(vars(args), os.environ, args.profile)
+    weights = [str(text) for each in (own, *settings) if (text := each.value(TENANT_WEIGHTS))]
+    return set(map(str.strip, args.show_tenants.split(","))).union(*map(weights_by_name, weights))
 
 
 def _columns(text: str) -> dict[str, str]:

@@ -2,12 +2,7 @@
 
 from typing import TypedDict
 
-from patcher.client.replay import Replay
-from patcher.client.server import Server
-from patcher.results import Summary
-from patcher.results.summarise import distribution
-from patcher.results.summary import Distribution
-from patcher.workload import Trace
+from patcher.results.summary import Distribution, Summary
 
 
 class ReplayDetails(TypedDict):
@@ -19,21 +14,6 @@ class ReplayDetails(TypedDict):
     cut_short: int
     send_lag_ms: Distribution | None
     tenant_header: str | None
-
-
-def replay_details(
-    run: Replay, trace: Trace, server: Server, model: str, prompt_seed: int
-) -> ReplayDetails:
-    return ReplayDetails(
-        url=server.url,
-        model=model,
-        prompt_seed=prompt_seed,
-        interrupted=run.interrupted,
-        not_sent=len(trace.requests) - len(run.results),
-        cut_short=run.cut_short,
-        send_lag_ms=distribution([lag * 1000 for lag in run.send_lags_s]),
-        tenant_header=server.tenant_header,
-    )
 
 
 def gate_failure(summary: Summary, fail_under: float | None) -> str | None:

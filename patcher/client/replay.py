@@ -47,7 +47,7 @@ async def replay(
     async def send(request: Request, payload: Payload) -> None:
         await asyncio.sleep(request.arrival_s - clock())
         # Latency counts from when the request was due: a late client cannot flatter a server.
-        result = _result_for(request, turns)
+        result = RequestResult.of(request, turns[request.session])
         run.results.append(result)
         run.send_lags_s.append(max(clock() - request.arrival_s, 0))
         try:
@@ -89,20 +89,6 @@ async def replay(
         with suppress(asyncio.CancelledError):
             await sending
     return run
-
-
-def _result_for(request: Request, turns: Counter[str | None]) -> RequestResult:
-    return RequestResult(
-        request.id,
-        request.arrival_s,
-        request.prompt_tokens,
-        session=request.session,
-        session_turns=turns[request.session] if request.session else None,
-        service_tier=request.service_tier,
-        target_ttft_ms=request.target_ttft_ms,
-        target_itl_ms=request.target_itl_ms,
-        tenant=request.tenant,
-    )
 
 
 def _raise_open_file_limit() -> None:

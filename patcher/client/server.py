@@ -1,7 +1,6 @@
 """A connection to an OpenAI-compatible server."""
 
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
@@ -20,10 +19,7 @@ _MAX_ERROR_BYTES = 65_536
 _MAX_ERROR_CHARACTERS = 300
 _READ_TIMEOUT_S = 30
 _KEEP_ALIVE_S = 2  # Under vLLM's 5 s, so that no request goes out on a closing connection.
-_FREE_HEADER = re.compile(
-    r"(?!content-|(?:authorization|connection|host|transfer-encoding)$)[a-z0-9_.-]+",
-    re.IGNORECASE | re.ASCII,
-)
+_OWN_HEADERS = ("authorization", "content-length", "content-type", "host", "transfer-encoding")
 
 
 class Server:
@@ -41,12 +37,9 @@ class Server:
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise UserError("the API key has characters that an HTTP header cannot carry")
         self._timeout_s = timeout_s
-        if tenant_header and not _FREE_HEADER.fullmatch(tenant_header):
-            raise UserError(
-                "--tenant-header (TENANT_HEADER): expected the name of a header that the request "
-                "does not need for something else, such as X-Tenant"
-            )
-        self.tenant_header = tenant_header or None
+        if tenant_header in _OWN_HEADERS:
+            raise UserError(f"--tenant-header: the request itself needs {tenant_header}")
+        self.tenant_header = tenant_header
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -133,11 +126,10 @@ def _base_url(url: str) -> str:
     problem = "the URL must look like http://HOST:PORT, with no query"
     try:
         parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise UserError(problem)
+        has_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError as error:
         raise UserError(problem) from error
-    if parts.query or parts.fragment:
+    if not has_address or parts.query or parts.fragment:
         raise UserError(problem)
     if "@" in parts.netloc:
         raise UserError("the URL holds credentials; give an API key in the environment instead")

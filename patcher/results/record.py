@@ -3,6 +3,8 @@
 from array import array
 from dataclasses import dataclass, field
 
+from patcher.workload import Request
+
 DEFAULT_TIER, FLEX_TIER = "default", "flex"
 
 
@@ -30,6 +32,14 @@ class RequestResult:
     tenant: str | None = None
     refused: bool = False  # For overload.
     cut_off_s: float | None = None  # When a time-limited run ended without its last token.
+
+    @classmethod
+    def of(cls, request: Request, session_turns: int | None = None) -> "RequestResult":
+        """The record of a request that has just been sent."""
+        names = ("session", "service_tier", "target_ttft_ms", "target_itl_ms", "tenant")
+        labels = {name: getattr(request, name) for name in names}
+        labels["session_turns"] = session_turns if request.session else None
+        return cls(request.id, request.arrival_s, request.prompt_tokens, **labels)
 
     def add_tokens(self, now_s: float, count: int = 1) -> None:
         """Record output as it comes. Tokens that come together make one gap, as in vLLM."""

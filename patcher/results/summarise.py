@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from statistics import fmean
 
 from patcher.extras import needs_analysis_extra
@@ -33,8 +34,11 @@ def summarise(
 ) -> Summary:
     completed = [r for r in results if r.completed]
     total_s = _total_time_s(results)
-    everything = _group(results, targets, total_s)
-    tiers = {r.service_tier or DEFAULT_TIER for r in results}
+    group = partial(_group, targets=targets, total_s=total_s)
+    everything = group(results)
+    tiers = defaultdict(list)
+    for result in results:
+        tiers[result.service_tier or DEFAULT_TIER].append(result)
     preemptions = [r.preemptions for r in results if r.preemptions is not None]
     errors = Counter(
         r.error or ("refused" if r.refused else "no output") for r in results if r.failed
@@ -54,21 +58,15 @@ def summarise(
         score=everything["score"],
         short_tokens=short_tokens,
         all=everything,
-        short=_group([r for r in results if r.prompt_tokens <= short_tokens], targets, total_s),
-        long=_group([r for r in results if r.prompt_tokens > short_tokens], targets, total_s),
+        short=group([r for r in results if r.prompt_tokens <= short_tokens]),
+        long=group([r for r in results if r.prompt_tokens > short_tokens]),
         refused=everything["refused"],
         unfinished=everything["unfinished"],
         good_requests_per_s=everything["good_requests_per_s"],
         sessions=_sessions(results, total_s),
-        classes={
-            tier: _group(
-                [r for r in results if (r.service_tier or DEFAULT_TIER) == tier], targets, total_s
-            )
-            for tier in sorted(tiers)
-            if tiers != {DEFAULT_TIER}
-        },
+        classes={tier: group(tiers[tier]) for tier in sorted(tiers) if [*tiers] != [DEFAULT_TIER]},
         tenant_count=count_tenants(results),
-        tenants={name: _group(own, targets, total_s) for name, own in by_tenant(results).items()},
+        tenants={name: group(own) for name, own in by_tenant(results).items()},
     )
 
 

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from patcher.errors import UserError
 from patcher.workload import builtin, generated, native, recording
@@ -18,7 +19,6 @@ from patcher.workload.readers.layouts import COLUMNS, Layout, matching
 from patcher.workload.readers.lines import Lines
 from patcher.workload.readers.reader import Options, Reader
 from patcher.workload.readers.table import parse_header, table_rows
-from patcher.workload.readers.times import UNITS_US
 from patcher.workload.trace import Trace
 
 _MAX_TITLE_LINES = 50
@@ -30,30 +30,14 @@ _ADVICE = (
 )
 
 
-def load_trace(
-    source: str,
-    *,
-    tokenizer: str | None = None,
-    seed: int = 0,
-    block_tokens: int | None = None,
-    keep_bodies: bool = False,
-    raw_times: bool = False,
-    time_unit: str | None = None,
-    only_model: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    named_tenants: Collection[str] = (),
-) -> Trace:
+def load_trace(source: str, *, seed: int = 0, raw_times: bool = False, **given: Any) -> Trace:
     """Read a file or a folder, or generate a workload from its name or recipe and `seed`.
 
-    `tokenizer` and `keep_bodies` apply to request logs, and `block_tokens` to `hash_ids`, whose
-    size is otherwise inferred. `raw_times` keeps a coarse clock's ticks. `columns` maps roles,
-    such as "arrival", to names of columns or dotted paths. Of a log's tenants, only the
-    `named_tenants` keep their ids.
+    `raw_times` keeps a coarse clock's ticks. The other arguments are fields of `Options`.
     """
-    options = Options(
-        tokenizer, block_tokens, keep_bodies, time_unit, only_model, columns or {}, named_tenants
-    )
-    _check(options)
+    options = Options(**given)
+    if unknown := [role for role in options.columns if role not in COLUMNS]:
+        raise UserError(f"--columns: {show(unknown[0])} is not one of {', '.join(COLUMNS)}")
     if source in builtin.WORKLOADS:
         _refuse_log_options(source, options)
         return builtin.generate(source, seed)
@@ -70,13 +54,6 @@ def load_trace(
     return trace if raw_times else spread_ticks(trace)
 
 
-def _check(options: Options) -> None:
-    if options.time_unit not in (None, *UNITS_US):
-        raise UserError(f"the time unit must be one of {', '.join(UNITS_US)}")
-    if unknown := [role for role in options.columns if role not in COLUMNS]:
-        raise UserError(f"--columns: {show(unknown[0])} is not one of {', '.join(COLUMNS)}")
-
-
 def _refuse_log_options(source: str, options: Options) -> None:
     if options.time_unit or options.only_model is not None or options.columns:
         raise UserError(f"--time-unit, --only-model and --columns apply to logs, not to {source}")
@@ -86,8 +63,7 @@ def _read(source: str, options: Options) -> Trace:
     files = _Files(Path(source), options.columns)
     try:
         with closing(files.rows()) as rows:
-            first = next(rows, None)
-            if first is None:
+            if (first := next(rows, None)) is None:
                 raise UserError(f"{source} holds no requests")
             if files.layout is None:
                 _refuse_log_options(source, options)

@@ -1,6 +1,7 @@
 """Find the common prefixes of prompts as they stream by, with a radix tree."""
 
 from array import array
+from bisect import bisect
 from collections.abc import Callable, Hashable, Mapping
 
 from patcher.workload.prefix_tree import ROOT, PrefixTree
@@ -78,12 +79,8 @@ class PrefixIndex:
         return upper
 
     def _common_bytes(self, edge: bytes, prompt: bytes, position: int) -> int:
-        # Bisect, so that the comparing is done in C. The first unit is known to match.
-        low, high = 1, len(edge) // self._width
-        while high - low > 1:
-            middle = (low + high) // 2
-            if prompt.startswith(edge[: middle * self._width], position):
-                low = middle
-            else:
-                high = middle
-        return low * self._width
+        # Bisect, so that the comparing is done in C.
+        ends = range(0, len(edge), self._width)
+        return ends[
+            bisect(ends, False, key=lambda n: not prompt.startswith(edge[:n], position)) - 1
+        ]

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Protocol, TypeVar
 
+from patcher.policy.values import LONGEST_TENANT
 from patcher.workload.readers.fields import RowError
 
 NO_TENANT, OTHER_TENANTS = "(none)", "(others)"
 MOST_SHOWN = 10
-_MAX_CHARACTERS = 128
 
 
 class _HasTenant(Protocol):
@@ -22,10 +22,9 @@ _Request = TypeVar("_Request", bound=_HasTenant)
 def tenant_name(value: object) -> str:
     """A name that a header and a table can carry. The message omits it, in case it is a key."""
     name = str(value).strip() if isinstance(value, str | int) else ""
-    if not 0 < len(name) <= _MAX_CHARACTERS or not name.isprintable() or name.startswith("("):
-        raise RowError(
-            f"tenant: expected up to {_MAX_CHARACTERS} printable characters, the first not '('"
-        )
+    is_text = name.isprintable() and 0 < len(name.encode()) <= LONGEST_TENANT
+    if not is_text or name in (NO_TENANT, OTHER_TENANTS):
+        raise RowError(f"tenant: expected a printable name of up to {LONGEST_TENANT} bytes")
     return name
 
 

@@ -1,6 +1,7 @@
 """Bursts of arrivals."""
 
 from array import array
+from bisect import bisect
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypedDict
@@ -43,9 +44,5 @@ def _longest_gap_inside(gaps: Sequence[float]) -> float | None:
 
 def peak_per_second(arrivals_s: Sequence[float]) -> int:
     """The most arrivals in any one second."""
-    peak = oldest = 0
-    for newest, arrival in enumerate(arrivals_s):
-        while arrival - arrivals_s[oldest] > 0.9999995:  # Times are whole microseconds.
-            oldest += 1
-        peak = max(peak, newest - oldest + 1)
-    return peak
+    # Times are whole microseconds.
+    return max(bisect(arrivals_s, at + 0.9999995) - first for first, at in enumerate(arrivals_s))

@@ -21,7 +21,9 @@ TWO = jsonl(mooncake(0, 600, [0, 1], output=2), mooncake(0, 700, [0, 2], output=
 
 
 @pytest.fixture
-def replay(server, tmp_path, capsys):
+def replay(server, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("patcher.client.replay._LEAD_S", 0.05)  # Every run starts by waiting it.
+
     def run(content, *options):
         (tmp_path / "trace").write_text(content)
         code = main(["replay", str(tmp_path / "trace"), "--url", server.url, *options])

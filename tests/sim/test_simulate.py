@@ -79,6 +79,26 @@ def test_the_prefix_cache_follows_the_trace(simulator, tmp_path, machine, hit):
     assert [result.cached_tokens for result in run.results] == [0, hit, whole]
 
 
+def test_a_scored_prompt_fills_the_cache_and_never_reads_it(simulator):
+    trace = load_trace("poisson:rate=0.01,prompt=1100,output=2,shared=1024,requests=3")
+    trace.requests[:2] = [request._replace(prompt_logprobs=True) for request in trace.requests[:2]]
+    [run] = simulator.run_all([job_for(trace, REFERENCE, STOCK)])
+    assert [result.cached_tokens for result in run.results] == [0, 0, 1024]
+
+
+def test_simulate_reports_by_tenant(command):
+    stream = "rate=9,prompt=100,output=2,requests=2,tenant="
+    arguments = ("simulate", f"poisson:{stream}chat+{stream}flood", "--profile", "adaptive")
+    text = command(*arguments)
+    assert "flood     adaptive" in text
+    assert "No setting has a --tenant-header" in text
+    for run in json.loads(command(*arguments, "--tenant-header", "x-team", "--json"))["runs"]:
+        assert {name: own["requests"] for name, own in run["tenants"].items()} == {
+            "chat": 2,
+            "flood": 2,
+        }
+
+
 def test_runs_are_deterministic_and_adaptive_keeps_its_target(simulator):
     job = job_for(load_trace("mixed").select(0, 60), REFERENCE, parse_setting("TARGET_ITL_MS=50"))
     first, second = simulator.run_all([job, job])

@@ -58,11 +58,11 @@ def test_no_key_is_printed_or_exported(tmp_path, capsys, monkeypatch, options):
         assert ("chat" in text, "unnamed-1" in text, "hunter2" in text) == (True, True, False)
 
 
-@pytest.mark.parametrize("name", ["a\r\nX-Other: b", "\x1b[2J", "a" * 129, "(others)", ["a"]])
+@pytest.mark.parametrize("name", ["a\r\nX-Other: b", "\x1b[2J", "a" * 257, "(others)", ["a"]])
 def test_a_name_that_is_not_plain_text_is_refused(tmp_path, name):
     header = {"kind": "vllm-prefill trace", "format": 3}
     row = {"arrival_s": 0, "prompt_tokens": 1, "output_tokens": 1, "tenant": name}
-    with pytest.raises(UserError, match="line 2: tenant: expected up to 128 printable"):
+    with pytest.raises(UserError, match="line 2: tenant: expected a printable name"):
         load(tmp_path, jsonl(header, row))
 
 

@@ -45,8 +45,6 @@ class BlockSizes:
 
 
 def _narrowed(sizes: range, smallest: int, largest: int) -> range:
-    if smallest <= sizes.start and sizes.stop <= largest + 1:
-        return sizes
     return range(max(sizes.start, smallest), min(sizes.stop, largest + 1))
 
 

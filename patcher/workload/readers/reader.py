@@ -29,13 +29,13 @@ _REQUIRED = frozenset(REQUIRED)
 
 
 class Options(NamedTuple):
-    tokenizer: str | None
-    block_tokens: int | None
-    keep_bodies: bool
-    time_unit: str | None
-    only_model: str | None
-    columns: Mapping[str, str]
-    named_tenants: Collection[str]
+    tokenizer: str | None = None
+    block_tokens: int | None = None  # Of `hash_ids`; otherwise inferred.
+    keep_bodies: bool = False
+    time_unit: str | None = None
+    only_model: str | None = None
+    columns: Mapping[str, str] = {}  # From roles, such as "arrival", to columns or dotted paths.
+    named_tenants: Collection[str] = ()  # Only these keep their ids.
 
 
 class _Turn(NamedTuple):

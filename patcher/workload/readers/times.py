@@ -37,7 +37,7 @@ class TimeColumn:
 
     def add(self, value: object, line: int) -> None:
         kind, readings = self._read(value)
-        if kind != self.kind:
+        if kind != self.kind and readings != NO_READINGS:
             if self.kind:
                 raise RowError(
                     f"{self._field}: found {show(value)}, but earlier rows have {self.kind}"
@@ -92,14 +92,14 @@ class TimeColumn:
         if isinstance(value, str) and len(value) < 100:
             text = value.strip().removeprefix("'")
             if ":" in text or (number := self._number(text)) is None:
-                return self._checked("dates", read_date(text))
+                return "dates", read_date(text)
             value = number
         if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 4e18:
             microseconds = round(value * UNITS_US[self._unit_of(abs(value))])
             if abs(microseconds) > 4e18:
                 raise RowError(f"{self._field}: {show(value)} is too large for its --time-unit")
             return "numbers", microseconds
-        return self._checked("dates", NO_READINGS)
+        return "dates", NO_READINGS
 
     def _unit_of(self, size: float) -> str:
         unit = self._unit
@@ -114,10 +114,6 @@ class TimeColumn:
                     "pass --time-unit if it is not"
                 )
         return unit
-
-    def _checked(self, kind: str, readings: int | Readings) -> tuple[str, int | Readings]:
-        # An unreadable value should be reported as that, not as a change of kind.
-        return (self.kind or kind if readings == NO_READINGS else kind), readings
 
     def _number(self, text: str) -> float | None:
         if _NUMBER.fullmatch(text):
