@@ -62,6 +62,8 @@ def test_usage_that_counts_cached_or_reasoning_tokens_apart(tmp_path, usage, len
 def test_cached_tokens_are_found_in_a_table_and_beside_a_named_column(tmp_path):
     table = "timestamp,input_tokens,output_tokens,Cache read input tokens\n0,10,9,90\n1,10,9,\n"
     assert shape(load(tmp_path, table)) == [(0, 100, 9), (1, 10, 9)]
+    table = table.replace(",", ";").replace("90", "1.090")
+    assert shape(load(tmp_path, table)) == [(0, 1100, 9), (1, 10, 9)]
     row = {"message": {"input_tokens": 10, "output_tokens": 9} | CACHED}
     columns = {"prompt_tokens": "message.input_tokens", "output_tokens": "message.output_tokens"}
     assert shape(load(tmp_path, jsonl(row), columns=columns)) == [(0, 100, 9)]

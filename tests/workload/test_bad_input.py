@@ -25,6 +25,7 @@ CASES = [
     (AZURE_HEADER + "01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1", "line 2: TIMESTAMP: '01/02"),
     (AZURE_HEADER + '"1,234",1,1', "line 2: TIMESTAMP: the comma"),
     (AZURE_HEADER + "45246.76,1,1", "spreadsheet's count of days"),
+    ("timestamp,input_tokens,output_tokens\n0,,5", "line 2: input_tokens: expected a whole"),
     (AZURE_HEADER, "holds no requests"),
     ("TIMESTAMP,ContextTokens\n1,2\n", "line 1: the header has no GeneratedTokens column"),
     ("\n\n", "the file is empty"),

@@ -35,6 +35,7 @@ class Columns:
     def read(self, row: Row) -> Row:
         if (keys := tuple(row)) != self._keys:
             self._keys, self._present = keys, [t for t in self._tries if t[0] in row]
+            self.name |= {role: path for _, rest, role, path in self._present[::-1] if not rest}
         values: Row = {}
         opened: dict[int, Row] = {}
         for key, rest, role, path in self._present:

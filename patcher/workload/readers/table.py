@@ -25,7 +25,7 @@ class Header(NamedTuple):
     delimiter: str
     cells: list[str]
     keys: list[str]
-    lengths: list[str]  # The keys of the prompt's and the output's.
+    lengths: list[str]  # The keys of the columns that count tokens.
 
 
 def parse_header(line: str, columns: Mapping[str, str]) -> Header | None:
@@ -44,7 +44,9 @@ def parse_header(line: str, columns: Mapping[str, str]) -> Header | None:
             if not missing:
                 if repeated := [key for key in found.values() if keys.count(key) > 1]:
                     raise RowError(f"two columns are named {cells[keys.index(repeated[0])]}")
-                return Header(layout, delimiter, cells, keys, list(found.values())[1:])
+                counts = (found["prompt_tokens"], found["output_tokens"])
+                lengths = [key for key in keys if key in counts or key.endswith("tokens")]
+                return Header(layout, delimiter, cells, keys, lengths)
             if len(missing) == 1 and delimiter != " ":
                 lacking = lacking or names[missing[0]][0]
     if lacking:
