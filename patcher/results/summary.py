@@ -83,5 +83,5 @@ def upgraded(saved: Mapping[str, Any]) -> Summary:
     counts = {"refused": 0, "unfinished": 0, "good_requests_per_s": None}
     unknown = dict.fromkeys(("accepted_inside_targets", "requests_per_s", "output_tokens_per_s"))
     groups = {name: counts | unknown | saved[name] for name in get_args(GroupName) if name in saved}
-    later = {"sessions": None, "classes": {}, "tenant_count": 0, "tenants": {}}
+    later: dict[str, object] = {"sessions": None, "classes": {}, "tenant_count": 0, "tenants": {}}
     return cast(Summary, {**counts, **later, **saved, **groups})
