@@ -47,6 +47,9 @@ class ChatReader:
     def _flattened(self, message: object, field: str) -> Iterator[Row]:
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise RowError(f"{field}: expected an object with a role, found {show(message)}")
+        if message.keys() == {"role", "content"} and isinstance(message["content"], str):
+            yield message
+            return
         calls = list(map(_with_parsed_arguments, _optional(message, "tool_calls", list)))
         reasoning = str(message.get("reasoning") or message.get("reasoning_content") or "")
         texts, has_results = [], False

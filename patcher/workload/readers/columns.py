@@ -8,6 +8,7 @@ from patcher.workload.readers.fields import field_name, token_count
 from patcher.workload.readers.json_rows import Row
 
 PARTS = ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+_Steps = list[tuple[str, str]]  # At each level of a path: the next key, and all the rest as one.
 
 
 class Columns:
@@ -16,7 +17,7 @@ class Columns:
         self.found: set[str] = set()
         # A dotted path may be one key of the row, or lead into the value of its first part.
         self._tries = [
-            (field_name(key), rest, role, path)
+            (field_name(key), _steps(rest), role, path)
             for role, names in paths.items()
             for path in names
             for key, rest in dict.fromkeys([(path, ""), path.partition(".")[::2]])
@@ -69,16 +70,19 @@ class Columns:
             values["output_tokens"] = output + reasoning
 
 
-def _lookup(value: object, path: str, opened: dict[int, Row]) -> object:
+def _steps(path: str) -> _Steps:
+    parts = path.split(".") if path else []
+    return [(field_name(part), field_name(".".join(parts[at:]))) for at, part in enumerate(parts)]
+
+
+def _lookup(value: object, steps: _Steps, opened: dict[int, Row]) -> object:
     """It finds keys that have dots themselves. `opened` keeps each object's fields by its id."""
-    while path and value is not None:
-        if id(value) not in opened:
-            opened[id(value)] = _fields(value)
-        fields = opened[id(value)]
-        if field_name(path) in fields:
-            return fields[field_name(path)]
-        key, _, path = path.partition(".")
-        value = fields.get(field_name(key))
+    for key, whole in steps:
+        if (fields := opened.get(id(value))) is None:
+            fields = opened[id(value)] = _fields(value)
+        if whole in fields or key not in fields:
+            return fields.get(whole)
+        value = fields[key]
     return value
 
 
