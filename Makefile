@@ -11,7 +11,7 @@ gpu_venv = build/gpu-$(VLLM)
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test test-server lint matrix properties faults regret bench bench-speed bench-server bench-gpu
+.PHONY: help setup demo test test-server lint matrix properties faults regret bench bench-trial bench-speed bench-server bench-gpu
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -60,6 +60,9 @@ regret: $(ready) ## Check adaptive's bound against stock on 300 random set-ups, 
 
 bench: $(ready) ## Compare the policies with the best stock settings, in modelled time
 	$(bin)/python -m benchmarks.policies $(ARGS)
+
+bench-trial: $(ready) ## Check the trial's verdicts against whole runs of each arm, in modelled time
+	$(bin)/python -m benchmarks.trial $(ARGS)
 
 bench-speed: $(ready) ## Time the patcher, the scheduler and the simulator
 	$(bin)/python -m benchmarks.patching

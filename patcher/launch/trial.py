@@ -6,7 +6,7 @@ from patcher.errors import UserError
 from patcher.knobs.environ import read_variable
 from patcher.knobs.settings import Setting, Settings, Source
 from patcher.knobs.table import POLICY, TRIAL, Knob
-from patcher.launch.options import RECORD_TRACE
+from patcher.launch.options import LIVE_PROFILE, RECORD_TRACE
 from patcher.policy.values import Value
 
 # Compose sets this and leaves RECORD_TRACE alone, so that nothing is recorded unasked.
@@ -24,7 +24,7 @@ def prepare_trial(
         settings.notes.append(
             f"the traffic's lengths and times are recorded in {folder} for the trial"
         )
-    if trial and settings.policy == "stock":
+    if trial and settings.policy == "stock" and not settings.get(LIVE_PROFILE):
         raise UserError(
             f"{trial} needs a policy to try against stock; set PROFILE=adaptive or "
             f"{POLICY.variable}=adaptive"

@@ -8,6 +8,7 @@ from decimal import Decimal
 Value = int | float | str
 Parser = Callable[[str], Value]
 
+TENANT = "tenant"  # The key in a request's `extra_args`.
 UNNAMED_TENANTS = "*"  # The metrics' label for the tenants that have no weight of their own.
 LONGEST_TENANT = 256  # Bytes.
 _WEIGHT_RANGE = (1e-6, 1e6)  # Work is divided by a weight, and must stay finite.

@@ -12,7 +12,7 @@ from patcher.rewrite.edits import CORE, OLD_MODEL_RUNNER, SCHEDULER, STAT_LOGGER
 from patcher.rewrite.evidence import rules_without_evidence
 from patcher.rewrite.payload import FEATURES_FILE
 from patcher.rewrite.record import RECORD_FILE
-from patcher.rewrite.rules import RULES, RULES_BY_FILE
+from patcher.rewrite.rules import RULES, RULES_BY_FILE, request_targets
 
 from . import drift
 from .test_patch import UPSTREAM
@@ -111,15 +111,15 @@ def test_every_optional_file_gone_at_once_leaves_the_core(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new", "feature"),
+    ("file", "old", "new", "features"),
     [
         (SCHEDULER, "return SchedulerStats(", "return OtherStats(", "metrics"),
         (STAT_LOGGERS, "class PrometheusStatLogger(", "class (", "metrics"),
         (
-            "entrypoints/generate/api_router.py",
-            "\n\n\nasync def",
-            "\n    return app\n\n\nasync def",
-            "refusals",
+            request_targets.APP_FILE,
+            "\n\n\ndef register_vllm_dev",
+            "\n    return app\n\n\ndef register_vllm_dev",
+            "refusals request-targets",
         ),
         (SCHEDULER, "def shutdown(", "async def shutdown(", "recorder"),
         (
@@ -137,10 +137,10 @@ def test_every_optional_file_gone_at_once_leaves_the_core(tmp_path):
     ],
     ids=["need", "syntax", "dead code", "coroutine", "does not compile", "cut after allocation"],
 )
-def test_other_ways_not_to_fit(file, old, new, feature, tmp_path):
+def test_other_ways_not_to_fit(file, old, new, features, tmp_path):
     tree = untested("0.24.0", tmp_path)
     tree.edit(tree.package / file, old, new)
-    assert_costs(tree, "0.24.0", {feature})
+    assert_costs(tree, "0.24.0", set(features.split()))
 
 
 @pytest.fixture

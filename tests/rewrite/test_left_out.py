@@ -9,7 +9,7 @@ import pytest
 
 from patcher.engine.wheels import copy_tree, stock_tree
 from patcher.rewrite.edits import ENGINE_ARGS, SCHEDULER, STAT_LOGGERS
-from patcher.rewrite.rules.request_targets import CHAT
+from patcher.rewrite.rules.request_targets import STAMP
 from tests.launch.helpers import RECORDER, ROOT, run_tool, write_program
 
 from .trees import Tree
@@ -19,11 +19,16 @@ NAMES = {
     "metrics": (STAT_LOGGERS, "_histogram_cls"),
     "recorder": (ENGINE_ARGS, "get_batch_defaults"),
     "refusals": (SCHEDULER, "engine_core_outputs"),
-    "request-targets": (CHAT.file, "handler"),
+    "request-targets": (STAMP.file, "is_pooling"),
 }
 REFUSED = {
     ("metrics", "recorder"): {"record_trace"},
-    ("refusals", "request-targets"): {"shed_late", "min_target_itl_ms", "min_target_ttft_ms"},
+    ("refusals", "request-targets"): {
+        "shed_late",
+        "min_target_itl_ms",
+        "min_target_ttft_ms",
+        "tenant_header",
+    },
 }
 ADAPTIVE = {"prefill_policy": "adaptive", "target_itl_ms": 50, "target_ttft_ms": 900}
 
@@ -65,6 +70,7 @@ def optional_knobs(folder):
         "shed_late": True,
         "min_target_itl_ms": 20,
         "min_target_ttft_ms": 300,
+        "tenant_header": "x-tenant",
     }
 
 

@@ -2,38 +2,47 @@
 
 import contextlib
 import inspect
-from collections.abc import Mapping
 from functools import wraps
 from typing import Any
 
-from ..server import api_targets
+from starlette.middleware import Middleware
+
 from ..server.api_verdict import DECIDED_BY
 from ..server.metrics import PolicyMetrics
-from . import gate
+from . import gate, reader
 from .faults import Faults
 from .hooks import Method
 
 faults = Faults()
 
 
-def gather_targets(body: Any, headers: Mapping[str, str]) -> None:
-    try:
-        api_targets.gather_targets(body, headers)
-    except api_targets.BadTarget as bad:
-        from vllm.exceptions import VLLMValidationError
+def install_reader(app: Any) -> None:
+    _install(app, reader.Reader, _argument(app, "tenant_header"))
 
-        raise VLLMValidationError(str(bad), parameter=bad.name) from None
+
+def install_gate(app: Any) -> None:
+    may_refuse = bool(_argument(app, "shed_late") or _argument(app, "prefill_live_profile"))
+    if may_refuse or _argument(app, "prefill_policy") == "adaptive":
+        _install(app, gate.Gate, may_refuse)
+
+
+def _argument(app: Any, name: str) -> Any:
+    # Programs that embed vLLM build their own arguments.
+    return getattr(getattr(app.state, "args", None), name, None)
+
+
+def _install(app: Any, middleware: Any, setting: object) -> None:
+    try:
+        # Innermost, so that vLLM's other middleware and its HTTP metrics see the real status.
+        app.user_middleware.append(Middleware(middleware, setting, faults))
     except Exception as error:
         faults.note("front_end", error)
 
 
-def install(app: Any) -> None:
-    try:
-        # Programs that embed vLLM build their own arguments.
-        if any(getattr(app.state.args, k, None) for k in ("shed_late", "prefill_live_profile")):
-            gate.install(app, faults)
-    except Exception as error:
-        faults.note("front_end", error)
+def stamp(vllm_config: Any, prompt: Any, params: Any) -> None:
+    # A ready-made engine request can stand for the prompt, and has parameters of its own.
+    params = getattr(prompt, "sampling_params", params)
+    reader.stamp(params, bool(vllm_config.scheduler_config.tenant_header))
 
 
 def never_refuse() -> None:

@@ -7,42 +7,39 @@ it back. The verdict leaves the engine before the first token can, so no token w
 import asyncio
 from contextvars import ContextVar
 from http import HTTPStatus
-from typing import Any
 
-from starlette.middleware import Middleware
+from starlette.datastructures import MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..server.api_exchange import Exchange
+from ..server.api_targets import TARGET_HEADERS
+from . import reader
 from .faults import Faults
-
-# Requests on other routes are never refused.
-_ROUTES = ("/completions", "/responses", "/messages", "/invocations")
 
 current: ContextVar[Exchange | None] = ContextVar("prefill_exchange", default=None)
 # By the id of the engine request that decides.
 undecided: dict[str, Exchange] = {}
 
 
-def install(app: Any, faults: Faults) -> None:
-    # Innermost, so that vLLM's other middleware and its HTTP metrics see the real status.
-    app.user_middleware.append(Middleware(_Gate, faults))
-
-
-class _Gate:
-    def __init__(self, app: ASGIApp, faults: Faults) -> None:
+class Gate:
+    def __init__(self, app: ASGIApp, may_refuse: bool, faults: Faults) -> None:
         self._app = app
+        self._may_refuse = may_refuse
         self._faults = faults
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = None
+        # Only the engine knows the floors in force.
+        has_own_target = not TARGET_HEADERS.keys().isdisjoint(reader.current.get() or ())
         try:
-            exchange = Exchange(undecided)
+            if self._may_refuse or has_own_target:
+                exchange = Exchange(undecided)
         except Exception as error:
             self._faults.note("front_end", error)
         token = current.set(exchange)
         try:
-            if exchange and scope.get("method") == "POST" and scope["path"].endswith(_ROUTES):
+            if exchange and scope.get("method") == "POST":
                 await self._answer_once_decided(exchange, scope, receive, send)
             else:
                 if exchange:
@@ -57,13 +54,18 @@ class _Gate:
         held: list[Message] = []
         releasing: asyncio.Task[None] | None = None
 
+        async def pass_on(message: Message) -> None:
+            if message["type"] == "http.response.start" and exchange.headers:
+                MutableHeaders(scope=message).update(exchange.headers)
+            await send(message)
+
         async def release() -> None:
             await exchange.decided.wait()
             if exchange.retry_after_s is not None:
-                await self._refusal(exchange)(scope, receive, send)
+                await self._refusal(exchange)(scope, receive, pass_on)
                 return
             for message in held:
-                await send(message)
+                await pass_on(message)
 
         async def send_or_hold(message: Message) -> None:
             nonlocal releasing
@@ -75,10 +77,14 @@ class _Gate:
             if not releasing.done():
                 await asyncio.shield(releasing)
             if exchange.retry_after_s is None:
-                await send(message)
+                await pass_on(message)
 
         try:
             await self._app(scope, receive, send_or_hold)
+        except Exception:
+            # Some routes raise when their request is aborted, as a refused one is.
+            if exchange.retry_after_s is None:
+                raise
         finally:
             # An invalid request ends without a verdict, as does one to a stopping engine.
             undecided.pop(exchange.decided_by, None)

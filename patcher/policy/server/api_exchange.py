@@ -1,4 +1,4 @@
-"""One HTTP request that may be refused, and the engine requests that it has become."""
+"""One HTTP request that waits for a verdict, and the engine requests that it has become."""
 
 import asyncio
 import math
@@ -8,9 +8,14 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 from ..features.targets import FLEX_TIER, TIER
+from .api_targets import TARGET_HEADERS
 from .api_verdict import retry_after_s
 
-_RETRY_WHEN_NO_WAIT_HELPS_S = 1
+_TOO_BUSY = "The server is too busy to meet this request's target for the time to first token."
+_TOO_LONG = (
+    "This prompt is too long to meet its target for the time to first token, even on an idle "
+    "server. Shorten it, or allow more time in the x-slo-ttft-ms header."
+)
 
 
 class Exchange:
@@ -18,6 +23,7 @@ class Exchange:
         self.decided_by = ""
         self.decided = asyncio.Event()
         self.retry_after_s: float | None = None
+        self.headers: dict[str, str] = {}
         self._undecided = undecided
         self._request_ids: list[str] = []
         self._is_flex = False
@@ -35,7 +41,10 @@ class Exchange:
         return self.decided_by
 
     async def settle(self, verdict: str, output_processor: Any, engine_core: Any) -> None:
-        self.retry_after_s = retry_after_s(verdict)
+        outcome, *raised = verdict.split()
+        self.retry_after_s = retry_after_s(outcome)
+        for target, milliseconds in (each.split("=") for each in raised):
+            self.headers[f"{TARGET_HEADERS[target][0]}-raised-to"] = milliseconds
         self.decided.set()
         if self.retry_after_s is not None:
             # As aborts they end quietly, and stay out of vLLM's latency histograms.
@@ -43,18 +52,22 @@ class Exchange:
             await engine_core.abort_requests_async(aborted)
 
     def refusal(self) -> JSONResponse:
-        """Routers retry both statuses, but only 503 makes them turn away from this server."""
-        seconds, status = self.retry_after_s or 0.0, HTTPStatus.TOO_MANY_REQUESTS
+        """Routers retry 429 and 503, and only 503 makes them turn away from this server."""
+        seconds = self.retry_after_s or 0.0
         if math.isinf(seconds):
-            seconds = _RETRY_WHEN_NO_WAIT_HELPS_S
-            text = "This prompt is too long to meet its target for the time to first token."
-        elif self._is_flex:
-            text = "The server has no room for flex requests."
-        else:
-            status = HTTPStatus.SERVICE_UNAVAILABLE
-            text = (
-                "The server is too busy to meet this request's target for the time to first token."
+            return error_response(
+                HTTPStatus.UNPROCESSABLE_ENTITY, "UnreachableTargetError", _TOO_LONG
             )
-        error = {"message": text, "type": "OverloadedError", "param": None, "code": status.value}
-        headers = {"Retry-After": str(max(1, math.ceil(seconds)))}
-        return JSONResponse({"error": error}, status.value, headers)
+        if self._is_flex:
+            status, text = HTTPStatus.TOO_MANY_REQUESTS, "The server has no room for flex requests."
+        else:
+            status, text = HTTPStatus.SERVICE_UNAVAILABLE, _TOO_BUSY
+        response = error_response(status, "OverloadedError", text)
+        response.headers["Retry-After"] = str(max(1, math.ceil(seconds)))
+        return response
+
+
+def error_response(status: int, kind: str, text: str, param: str | None = None) -> JSONResponse:
+    """In a shape that both OpenAI's and Anthropic's clients read."""
+    error = {"message": text, "type": kind, "param": param, "code": status}
+    return JSONResponse({"type": "error", "error": error}, int(status))

@@ -6,6 +6,8 @@ The API server names the first in each one's `extra_args`, and that one decides 
 
 from typing import Any
 
+from ..features.targets import asked, itl_target_s, ttft_target_s
+
 DECIDED_BY = "prefill_decided_by"
 ACCEPTED = "accepted"
 _REFUSED = "overloaded:"
@@ -16,6 +18,16 @@ def retry_after_s(stop_reason: object) -> float | None:
     if isinstance(stop_reason, str) and stop_reason.startswith(_REFUSED):
         return float(stop_reason.removeprefix(_REFUSED))
     return None
+
+
+def raised_targets(policy: Any, request: Any) -> list[str]:
+    """`name=milliseconds` for each of the request's own targets that was below the floor."""
+    own, config = asked(request), policy.planner.config
+    targets = {
+        "target_ttft_ms": (own.ttft_ms, ttft_target_s(request, config)),
+        "target_itl_ms": (own.itl_ms, itl_target_s(request, config)),
+    }
+    return [f"{name}={s * 1000:.12g}" for name, (ms, s) in targets.items() if ms and s > ms / 1000]
 
 
 class Verdicts:

@@ -8,6 +8,7 @@ from ..log import logger
 from .support import dead_knob, obstacle, uses_rust_front_end
 
 THRESHOLD = "long_prefill_token_threshold"
+_A_TRIAL = f"vllm-prefill: a trial ({TRIAL.flag}, TRIAL_MINUTES)"
 
 
 def yield_to_model(engine_args: Any, model_config: Any) -> None:
@@ -89,18 +90,18 @@ def check_supported(vllm_config: Any) -> None:
         )
     if policy_name(config) != "stock" and (why := obstacle(vllm_config)):
         _fall_back(config, why)
-    if config.prefill_trial_minutes:
-        _check_trial(config)
-
-
-def _check_trial(config: Any) -> None:
-    trial = f"vllm-prefill: a trial ({TRIAL.flag}, TRIAL_MINUTES)"
-    if policy_name(config) == "stock":
-        raise ValueError(f"{trial} needs a policy to try, such as --prefill-policy adaptive.")
-    if not config.record_trace:
+    if config.prefill_trial_minutes and not config.record_trace:
         raise ValueError(
-            f"{trial} needs a folder to record in. Start with --record-trace (RECORD_TRACE)."
+            f"{_A_TRIAL} needs a folder to record in. Start with --record-trace (RECORD_TRACE)."
         )
+
+
+def check_at_start(vllm_config: Any) -> None:
+    check_supported(vllm_config)
+    config = vllm_config.scheduler_config
+    may_have_policy = policy_name(config) != "stock" or config.prefill_live_profile
+    if config.prefill_trial_minutes and not may_have_policy:
+        raise ValueError(f"{_A_TRIAL} needs a policy to try, such as --prefill-policy adaptive.")
 
 
 def _turned_on(config: Any) -> list[Knob]:

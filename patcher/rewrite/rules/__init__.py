@@ -44,10 +44,11 @@ RULES: tuple[Rule, ...] = (
     aborted_offload.RULE,
     refusals.SEND,
     refusals.RECEIVE,
-    request_targets.COMPLETIONS,
-    request_targets.CHAT,
-    request_targets.RESPONSES,
+    request_targets.HIDE,
+    request_targets.STAMP,
     refusals.BACKGROUND,
+    # Its middleware must be outside the next one's, which uses what it has read.
+    request_targets.READ,
     refusals.ANSWER,
     # Last: the flags must not exist until everything behind them does.
     recorder.SETUP,

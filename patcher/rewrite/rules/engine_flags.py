@@ -75,7 +75,7 @@ RULE = Rule(
             Action.INSERT_BEFORE,
             CREATE_CONFIG,
             "return config",
-            "prefill_settings.check_supported(config)",
+            "prefill_settings.check_at_start(config)",
         ),
     ),
     needs=(

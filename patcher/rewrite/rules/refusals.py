@@ -5,18 +5,22 @@ https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/v1/engine/async_llm.py
 
 from patcher.rewrite.edits import (
     IMPORT_FRONT_END,
-    IMPORT_HOOKS,
     SCHEDULER,
     Action,
     Contains,
     Edit,
     Rule,
+    add_import,
 )
-from patcher.rewrite.rules.request_targets import before_handling, router
+from patcher.rewrite.rules.request_targets import (
+    ADD_REQUEST,
+    APP_FILE,
+    ENGINE_CLIENT_FILE,
+    REGISTER,
+)
 
 FEATURE = "refusals"
 OUTPUT_HANDLER = "AsyncLLM._run_output_handler"
-REGISTER = "register_generate_api_routers"
 
 # The core's wrapper of add_request makes the decision.
 DECIDE = Rule(
@@ -43,30 +47,33 @@ SEND = Rule(
     feature=FEATURE,
     file="v1/engine/core.py",
     edits=(
-        IMPORT_HOOKS,
+        add_import("from vllm._prefill.guard import verdict as prefill_verdict"),
         Edit(
             Action.INSERT_AFTER,
             "EngineCoreProc._handle_client_request",
             "self.add_request(req, request_wave)",
             """
-            if verdict := prefill_hooks.verdict_for_api_server(req):
+            if verdict := prefill_verdict.on_arrival(self.scheduler, req):
                 outputs = [EngineCoreOutput(req.request_id, [], stop_reason=verdict)]
                 self.output_queue.put_nowait((req.client_index, EngineCoreOutputs(outputs=outputs)))
             """,
         ),
     ),
-    needs=(Contains("EngineCoreProc._send_finish_outputs_to_client", "EngineCoreOutput(...)"),),
+    needs=(
+        Contains("EngineCoreProc._send_finish_outputs_to_client", "EngineCoreOutput(...)"),
+        Contains("EngineCore.add_request", "self.scheduler"),
+    ),
 )
 
 RECEIVE = Rule(
     name="refusal-receive",
     feature=FEATURE,
-    file="v1/engine/async_llm.py",
+    file=ENGINE_CLIENT_FILE,
     edits=(
         IMPORT_FRONT_END,
         Edit(
             Action.INSERT_AFTER,
-            "AsyncLLM.add_request",
+            ADD_REQUEST,
             "self.input_processor.assign_request_id(request)",
             "prefill_front_end.mark(request)",
         ),
@@ -86,11 +93,14 @@ RECEIVE = Rule(
 BACKGROUND = Rule(
     name="refusal-background",
     feature=FEATURE,
-    file=router("responses"),
+    file="entrypoints/openai/responses/api_router.py",
     edits=(
         IMPORT_FRONT_END,
-        before_handling(
-            "create_responses", "if request.background:\n    prefill_front_end.never_refuse()"
+        Edit(
+            Action.INSERT_BEFORE,
+            "create_responses",
+            "_ = await handler.create_responses(request, raw_request)",
+            "if request.background:\n    prefill_front_end.never_refuse()",
         ),
     ),
 )
@@ -98,10 +108,10 @@ BACKGROUND = Rule(
 ANSWER = Rule(
     name="refusal-answer",
     feature=FEATURE,
-    file="entrypoints/generate/api_router.py",
+    file=APP_FILE,
     edits=(
         IMPORT_FRONT_END,
-        Edit(Action.APPEND, REGISTER, code="prefill_front_end.install(app)"),
+        Edit(Action.APPEND, REGISTER, code="prefill_front_end.install_gate(app)"),
     ),
     needs=(Contains(REGISTER, "app"),),
 )

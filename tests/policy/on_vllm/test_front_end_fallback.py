@@ -6,7 +6,7 @@ from unittest import mock
 import anyio
 import httpx
 import pytest
-from fastapi import FastAPI, Request
+from fastapi import FastAPI
 from prometheus_client import REGISTRY
 from vllm._prefill.guard import front_end
 from vllm._prefill.guard.faults import MARK, Faults
@@ -23,28 +23,46 @@ def faults(monkeypatch):
     return front_end.faults
 
 
-def ask():
-    """Makes the calls that the patch puts in a route and in the engine's client, in their order."""
+def ask(outcome=ACCEPTED, **knobs):
+    """Makes the calls that the patch puts in the app and in the engine's client, in their order."""
     app = FastAPI()
-    app.state.args = SimpleNamespace(shed_late=True)
+    app.state.args = args = SimpleNamespace(
+        tenant_header="x-tenant", **knobs or {"shed_late": True}
+    )
 
     @app.post("/v1/completions")
-    async def route(raw: Request):
-        body = SimpleNamespace(vllm_xargs={"target_itl_ms": 20}, service_tier="flex")
-        front_end.gather_targets(body, raw.headers)
-        params = SimpleNamespace(n=1, extra_args=body.vllm_xargs)
+    async def route():
+        params = SimpleNamespace(n=1, extra_args={"tenant": "from the body"})
+        front_end.stamp(SimpleNamespace(scheduler_config=args), "a prompt", params)
+        assert params.extra_args.get("tenant") in ("a", None)
         front_end.mark(SimpleNamespace(request_id="a", sampling_params=params))
         if params.extra_args.get(DECIDED_BY):
-            verdict = SimpleNamespace(request_id="a", finish_reason=None, stop_reason=ACCEPTED)
-            assert await front_end.take_verdict(SimpleNamespace(outputs=[verdict]), None, None)
+            reason = f"{outcome} target_ttft_ms=200"
+            verdict = SimpleNamespace(request_id="a", finish_reason=None, stop_reason=reason)
+            message, engine = SimpleNamespace(outputs=[verdict]), mock.AsyncMock()
+            assert await front_end.take_verdict(message, mock.Mock(), engine)
+            if engine.abort_requests_async.called:
+                raise RuntimeError("as a route does that needs its request's output")
         return "the answer"
 
     async def post():
+        body = {"vllm_xargs": {"target_itl_ms": 20}, "service_tier": "flex"}
+        headers = {"x-slo-ttft-ms": "90", "x-tenant": "a"}
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-            return await client.post("http://test/v1/completions", headers={"x-slo-ttft-ms": "90"})
+            return await client.post("http://test/v1/completions", json=body, headers=headers)
 
-    front_end.install(app)
+    front_end.install_reader(app)
+    front_end.install_gate(app)
     return anyio.run(post)
+
+
+def test_a_raised_target_is_told_where_nothing_can_be_refused():
+    assert ask(prefill_policy="adaptive").headers["x-slo-ttft-ms-raised-to"] == "200"
+
+
+def test_a_refusal_is_sent_though_its_route_raises():
+    response = ask("overloaded:2.5")
+    assert (response.status_code, response.headers["retry-after"]) == (429, "3")
 
 
 def test_an_exception_at_any_line_leaves_the_request_answered(faults, log):

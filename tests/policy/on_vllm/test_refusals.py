@@ -1,7 +1,7 @@
 """What becomes of a request once the policy has refused it."""
 
 import pytest
-from vllm._prefill.guard.hooks import verdict_for_api_server
+from vllm._prefill.guard.verdict import on_arrival
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 
@@ -45,8 +45,20 @@ def test_the_first_of_an_http_requests_parts_decides_for_all(server):
     parts = {"late": "late", "its sibling": "late", "good": "good", "late sibling": "good"}
     requests = [server.submit(n, 100, **with_args(**{DECIDED_BY: by})) for n, by in parts.items()]
     assert [request.is_finished() for request in requests] == [True, True, False, False]
-    verdicts = [verdict_for_api_server(request) for request in requests]
+    verdicts = [on_arrival(server.scheduler, request) for request in requests]
     assert verdicts == ["overloaded:2.5", None, "accepted", None]
+
+
+def test_the_verdict_names_the_targets_that_were_raised_to_a_floor():
+    def verdict(name, **targets):
+        request = server.submit(name, 100, **with_args(**targets, **{DECIDED_BY: name}))
+        return on_arrival(server.scheduler, request)
+
+    server = Server(**adaptive(), target_ttft_ms=2000, min_target_itl_ms=20.5)
+    both = "accepted target_ttft_ms=2000 target_itl_ms=20.5"
+    assert verdict("tight", target_ttft_ms=1999, target_itl_ms=5) == both
+    assert verdict("at the floors", target_ttft_ms=2000, target_itl_ms=20.5) == "accepted"
+    assert verdict("none") == "accepted"
 
 
 def test_a_prompt_that_another_server_computed_is_never_refused(server):

@@ -1,0 +1,15 @@
+"""What the engine tells an API server that holds a response back."""
+
+from typing import Any
+
+from ..server.api_verdict import ACCEPTED, DECIDED_BY, raised_targets
+
+
+def on_arrival(scheduler: Any, request: Any) -> str | None:
+    """None unless an API server waits to hear about this newly added request."""
+    extra_args = getattr(request.sampling_params, "extra_args", None) or {}
+    if extra_args.get(DECIDED_BY) != request.request_id:
+        return None
+    guarded = scheduler.prefill_policy
+    raised = guarded and guarded.call(lambda policy: raised_targets(policy, request))
+    return " ".join([request.stop_reason or ACCEPTED, *(raised or ())])
