@@ -21,7 +21,7 @@ from patcher.knobs.table import (
 
 def reconcile(settings: Settings) -> None:
     _choose_one_policy(settings)
-    _imply_adaptive(settings)
+    _name_the_policy(settings)
     _check_adaptive_features(settings)
     _fit_long_slots(settings)
     _fit_sequences(settings)
@@ -56,10 +56,10 @@ def _choose_one_policy(settings: Settings) -> None:
         settings.drop(setting, cause)
 
 
-def _imply_adaptive(settings: Settings) -> None:
-    policy, target = settings.get(POLICY), settings.get(TARGET_ITL)
-    if target and not policy:
-        settings.by_knob[POLICY] = Setting(POLICY, "adaptive", target.source)
+def _name_the_policy(settings: Settings) -> None:
+    """vLLM's own flags imply nothing."""
+    if target := settings.get(TARGET_ITL):
+        settings.by_knob.setdefault(POLICY, Setting(POLICY, settings.policy, target.source))
 
 
 def _adaptive_features(settings: Settings) -> list[Setting]:

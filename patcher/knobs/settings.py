@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from patcher.knobs.environ import read_variable
-from patcher.knobs.table import POLICY, SLOTS, Knob
+from patcher.knobs.table import Knob
+from patcher.policy.config import policy_of
 from patcher.policy.values import Value
 
 
@@ -53,9 +54,7 @@ class Settings:
     @property
     def policy(self) -> str:
         """The policy these values turn on: stock, slots or adaptive."""
-        if self.value(POLICY) == "adaptive":
-            return "adaptive"
-        return "slots" if int(self.value(SLOTS) or 1) > 1 else "stock"
+        return policy_of(self.values())
 
     def adjust(self, setting: Setting, value: Value, cause: object) -> None:
         """Change a profile's value so that it agrees with `cause`."""

@@ -13,11 +13,16 @@ _SLOT_KNOBS = (*off_values("slots"), "long_prefill_token_threshold")
 _NOT_NUMBERS = ("policy", "by_priority", "tenant_header", "tenant_weights")
 
 
-def policy_name(knobs: Any) -> str:
-    """`knobs` is an EngineArgs or a SchedulerConfig: they name the knobs alike."""
-    if knobs.prefill_policy == "adaptive":
+def policy_of(values: Mapping[str, Any]) -> str:
+    """The policy that these knobs turn on. Where none is named, a target implies `adaptive`."""
+    named = values.get("prefill_policy")
+    if named == "adaptive" or (not named and values.get("target_itl_ms")):
         return "adaptive"
-    return "slots" if knobs.max_num_partial_prefills > 1 else "stock"
+    return "slots" if values.get("max_num_partial_prefills", 1) > 1 else "stock"
+
+
+def policy_name(scheduler_config: Any) -> str:
+    return policy_of(vars(scheduler_config))
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class Verdicts:
 
     def refusal(self, policy: Any, request: Any) -> str | None:
         """The stop reason with which to refuse a new request, if any."""
-        if not _may_be_refused(request):
+        if not _may_be_refused(policy, request):
             return None
         first = _decided_by(request)
         if first not in (None, request.request_id):
@@ -48,9 +48,9 @@ class Verdicts:
         return self._last_refused[1]
 
 
-def _may_be_refused(request: Any) -> bool:
+def _may_be_refused(policy: Any, request: Any) -> bool:
     # Another server has already computed this prompt, and holds it until it is fetched.
-    prefilled_elsewhere = (request.kv_transfer_params or {}).get("do_remote_prefill")
+    prefilled_elsewhere = policy._parts.release.is_remote(request)
     return request.sampling_params is not None and not (request.resumable or prefilled_elsewhere)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from ..config import policy_name
 from ..knobs import KNOBS, TRIAL, Knob
 from ..log import logger
-from .support import dead_knob, obstacle, uses_rust_front_end
+from .support import dead_knob, obstacle, prepare_ranks, uses_rust_front_end
 
 THRESHOLD = "long_prefill_token_threshold"
 _A_TRIAL = f"vllm-prefill: a trial ({TRIAL.flag}, TRIAL_MINUTES)"
@@ -90,6 +90,7 @@ def check_supported(vllm_config: Any) -> None:
         )
     if policy_name(config) != "stock" and (why := obstacle(vllm_config)):
         _fall_back(config, why)
+    prepare_ranks(vllm_config)
     if config.prefill_trial_minutes and not config.record_trace:
         raise ValueError(
             f"{_A_TRIAL} needs a folder to record in. Start with --record-trace (RECORD_TRACE)."

@@ -8,6 +8,7 @@ from vllm.v1.engine import FinishReason
 from patcher.policy.server.api_verdict import DECIDED_BY, retry_after_s
 
 from .harness import Server, adaptive
+from .test_blocked import with_remote
 
 
 @pytest.fixture
@@ -63,4 +64,6 @@ def test_the_verdict_names_the_targets_that_were_raised_to_a_floor():
 
 def test_a_prompt_that_another_server_computed_is_never_refused(server):
     remote = with_args(kv_transfer_params={"do_remote_prefill": True})
-    assert not server.submit("late", 100, **remote).is_finished()
+    assert server.submit("late, with no connector", 100, **remote).is_finished()
+    decode_node = with_remote({}, **adaptive())
+    assert not decode_node.submit("late", 100, **remote).is_finished()

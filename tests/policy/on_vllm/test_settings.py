@@ -17,7 +17,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from patcher.engine.core import build_config, lock_step_arguments
+from patcher.engine.core import build_config
 
 from .harness import DENSE, Server, adaptive, slots
 
@@ -71,7 +71,6 @@ def test_the_flags_default_to_stock(log):
         ({"target_itl_ms": 50}, "needs --prefill-policy adaptive"),
         ({**adaptive(), **slots(2)}, "takes neither"),
         ({**adaptive(), "distributed_executor_backend": "external_launcher"}, "reads a clock"),
-        ({**adaptive(), **lock_step_arguments(8)}, "ranks of an MoE model step together"),
         ({"tenant_header": "x-tenant"}, "needs --prefill-policy adaptive"),
         ({**adaptive(), "tenant_header": "x tenant"}, "must be the name of an HTTP header"),
         ({**adaptive(), "tenant_weights": "a=3"}, "needs a --tenant-header"),
@@ -146,7 +145,6 @@ def test_adaptive_is_complete_by_itself(log):
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [
-        (lock_step_arguments(8), "step together"),
         ({"distributed_executor_backend": "external_launcher"}, "reads a clock"),
         ({"enable_chunked_prefill": False}, "chunked prefill is off"),
         ({"scheduler_cls": Unreviewed}, "may assume stock's chunks"),
@@ -154,7 +152,7 @@ def test_adaptive_is_complete_by_itself(log):
     ],
 )
 def test_the_default_falls_back_where_the_users_own_is_refused(arguments, why, log):
-    if not all(hasattr(EngineArgs, name) for name in arguments.keys() - {"hf_overrides"}):
+    if not all(hasattr(EngineArgs, name) for name in arguments):
         pytest.skip("this release does not have the flag")
     config = build_config(DENSE, **DEFAULT, **arguments).scheduler_config
     stock = build_config(DENSE, **arguments).scheduler_config
