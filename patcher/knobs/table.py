@@ -40,7 +40,6 @@ def negated(flag: str) -> str:
 
 BY_NAME = {knob.name: Knob(**vars(knob)) for knob in knobs.KNOBS + knobs.BESIDES}
 KNOBS = tuple(BY_NAME[knob.name] for knob in knobs.KNOBS)
-LIVE_KNOBS = tuple(BY_NAME[knob.name] for knob in knobs.LIVE_KNOBS)
 
 BUDGET = BY_NAME["max_num_batched_tokens"]
 SEQUENCES = BY_NAME["max_num_seqs"]

@@ -3,7 +3,6 @@
 from patcher.errors import UserError
 from patcher.knobs.settings import Settings
 from patcher.knobs.table import LONG_THRESHOLD
-from patcher.policy.left_out import NEEDS
 
 
 def fit_to_install(settings: Settings) -> bool:
@@ -47,8 +46,7 @@ def fit_to_install(settings: Settings) -> bool:
 
 def _refuse_what_is_left_out(settings: Settings, left_out: dict[str, str], version: str) -> None:
     for setting in settings.by_knob.values():
-        feature = NEEDS.get(setting.knob.argument)
-        if setting.value and feature in left_out:
+        if setting.value and (feature := setting.knob.needs) in left_out:
             raise UserError(
                 f"{setting} needs the patch's {feature} feature, which does not fit vLLM {version} "
                 "and was left out; unset it, or use a tested release. "
