@@ -17,7 +17,8 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from patcher.engine.core import build_config
+from patcher.engine.core import Engine, build_config
+from patcher.knobs.resolve import resolve
 
 from .harness import DENSE, Server, adaptive, slots
 
@@ -133,6 +134,20 @@ def test_tenants_are_refused_under_the_rust_front_end(monkeypatch):
     monkeypatch.setitem(vars(envs), "VLLM_USE_RUST_FRONTEND", True)
     with pytest.raises(ValueError, match=r"TENANT_HEADER.* cannot work with vLLM's Rust front end"):
         check_supported(config)
+
+
+@pytest.mark.parametrize("profile", ["adaptive", "agents"])
+def test_a_profile_starts_in_a_cache_that_only_just_holds_stocks_windows(profile):
+    def start(**knobs):
+        config = build_config(shape, async_scheduling=True, **knobs)
+        return Engine(shape, config).scheduler.scheduler_config
+
+    # Each of the five window groups reserves room for the window and the steps in flight.
+    shape = replace(DENSE, max_model_len=32768, window=1024, window_groups=5, kv_tokens=60_000)
+    ours, stock = start(**resolve({}, {}, profile).values()), start()
+    with pytest.raises(ValueError, match="KV cache"):
+        start(max_num_batched_tokens=16384)
+    assert (ours.max_num_batched_tokens, ours.max_num_seqs) == (2048, stock.max_num_seqs)
 
 
 def test_adaptive_is_complete_by_itself(log):
