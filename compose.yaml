@@ -10,6 +10,10 @@ services:
     extends:
       file: compose/tune.yaml
       service: tune
+  compare:
+    extends:
+      file: compose/tune.yaml
+      service: compare
 
 volumes:
   model-cache:

@@ -12,8 +12,9 @@ services:
     # Lets vLLM bind its memory to a NUMA node.
     cap_add: [SYS_NICE]
     deploy: !reset null
-  tune:
+  tune: &tool
     image: ${IMAGE:-vllm-prefill/0.2.0/${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}}
     build:
       args:
         BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}
+  compare: *tool

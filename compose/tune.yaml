@@ -51,3 +51,8 @@ services:
     init: true
     healthcheck:
       disable: true
+  # docker compose run --rm compare /traces: the verdict of a trial.
+  compare:
+    extends: tune
+    profiles: !override [compare]
+    entrypoint: [vllm-prefill, compare]

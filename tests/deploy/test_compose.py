@@ -19,10 +19,14 @@ GAUDI = ("-f", "compose.yaml", "-f", "compose/gaudi.yaml")
 ROUTER = ("-f", "compose.yaml", "-f", "compose/router.yaml")
 
 
-def render(project, *files, **variables):
+def services(project, *files, **variables):
     result = run(*compose_command(), *files, "config", "--format", "json", cwd=project, **variables)
     assert (result.returncode, result.stderr) == (0, "")
-    return json.loads(result.stdout)["services"]["vllm"]
+    return json.loads(result.stdout)["services"]
+
+
+def render(project, *files, **variables):
+    return services(project, *files, **variables)["vllm"]
 
 
 def container_environ(service):
@@ -40,6 +44,7 @@ def test_the_default_service(project):
     assert command.startswith("vllm serve Qwen/Qwen2.5-1.5B-Instruct ")
     assert "--prefill-policy adaptive" in command
     assert "--shutdown-timeout 60" in command
+    assert "--record-trace" not in command
 
 
 @pytest.mark.parametrize("files", [(), CPU, GAUDI, ROUTER])
@@ -135,7 +140,7 @@ def test_an_untidy_env_file_is_read_as_meant(project):
 
 @pytest.mark.parametrize(
     ("policy", "others"),
-    [("slots", "PREFILL_POL|.*TARGET_|MAX_COLD|SHED"), ("adaptive", ".*PARTIAL_|LONG_")],
+    [("slots", "PREFILL_POL|.*TARGET_|MAX_COLD|SHED|TENANT"), ("adaptive", ".*PARTIAL_|LONG_")],
 )
 def test_the_example_works_commented_and_its_values_are_valid(project, policy, others):
     example = (project / ".env.example").read_text()

@@ -35,6 +35,6 @@ def test_three_lengths_are_enough(project):
 
 def test_the_examples_values_are_valid(project):
     example = (project / ".env.example").read_text()
-    others = "PREFILL_POL|.*TARGET_|MAX_COLD|SHED|LIVE_|VLLM_BUCKETING"
+    others = "PREFILL_POL|.*TARGET_|MAX_COLD|SHED|TENANT|LIVE_|VLLM_BUCKETING"
     (project / ".env").write_text(re.sub(rf"(?m)^#(?!{others})(?=\w+=)", "", example))
     assert plan_launch([], container_environ(render(project, *GAUDI))).buckets

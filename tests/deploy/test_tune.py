@@ -1,15 +1,11 @@
-"""The tune service, and what Compose makes of the files that `tune` writes."""
-
-import json
+"""The tune and compare services, and what Compose makes of the files that `tune` writes."""
 
 import pytest
 
 from patcher.knobs.saving import save_knobs
 from patcher.launch.deployment import Deployment
 from patcher.launch.plan import plan_launch
-from tests.deploy.test_compose import CPU, container_environ, render
-from tests.deploy.tools import compose_command
-from tests.launch.helpers import run
+from tests.deploy.test_compose import CPU, GAUDI, ROUTER, container_environ, render, services
 
 OLD = "MAX_LONG_PARTIAL_PREFILLS=1\nMAX_CUDAGRAPH_CAPTURE_SIZE=48\nPORT=9000\n"
 TUNED = [
@@ -19,14 +15,14 @@ TUNED = [
     {"max_num_seqs": 8, "prefill_policy": "adaptive", "target_itl_ms": 47.5},
     {"prefill_policy": "adaptive", "target_itl_ms": 50, "target_ttft_ms": 900, "shed_late": 1},
     {"prefill_policy": "adaptive"},
+    {"prefill_policy": "adaptive", "tenant_header": "x-team", "tenant_weights": "a b=3,c=0.5"},
     {"kv_offload_gib": 1.5},
 ]
 
 
-def services(project, *options):
-    result = run(*compose_command(), *options, "config", "--format", "json", cwd=project)
-    assert (result.returncode, result.stderr) == (0, "")
-    return json.loads(result.stdout)["services"]
+def volume_at(target, service):
+    [mount] = [each for each in service["volumes"] if each["target"] == target]
+    return {key: mount.get(key) for key in ("source", "read_only")}
 
 
 def served_knobs(project):
@@ -46,17 +42,23 @@ def test_the_service_shares_the_image_but_no_gpu_and_up_leaves_it_out(project, f
     assert (tune["image"], tune["build"]) == (server["image"], server["build"])
     assert not tune.keys() & {"deploy", "ports", "restart"}
     assert tune["entrypoint"] == ["vllm-prefill", "tune"]
-    [mount] = [each for each in tune["volumes"] if each["target"] == tune["working_dir"]]
-    assert (mount["source"], mount.get("read_only")) == (str(project), None)
+    assert volume_at(tune["working_dir"], tune) == {"source": str(project), "read_only": None}
+    assert volume_at("/traces", tune)["source"] == volume_at("/traces", server)["source"]
 
 
-def test_the_service_sees_what_the_server_records(project):
-    both = services(project, "--profile", "tune")
-    [written], [read] = (
-        [each for each in both[name]["volumes"] if each["target"] == "/traces"]
-        for name in ("vllm", "tune")
-    )
-    assert (written["source"], written.get("read_only")) == (read["source"], None)
+@pytest.mark.parametrize("files", [(), CPU, GAUDI, ROUTER])
+def test_compare_reads_what_a_trial_records_by_itself(project, files):
+    found = services(project, *files, "--profile", "compare", TRIAL_MINUTES="120")
+    compare = found.pop("compare")
+    assert compare["entrypoint"] == ["vllm-prefill", "compare"]
+    assert (compare["image"], compare["build"]) == (found["vllm"]["image"], found["vllm"]["build"])
+    assert not compare.keys() & {"deploy", "ports", "restart", "runtime"}
+    assert "tune" not in found
+    for server in (service for name, service in found.items() if name.startswith("vllm")):
+        command = " ".join(plan_launch([], container_environ(server)).command)
+        assert "--prefill-trial-minutes 120 --record-trace /traces" in command
+        assert volume_at("/traces", server) == {"source": "traces", "read_only": None}
+    assert volume_at("/traces", compare) == {"source": "traces", "read_only": True}
 
 
 @pytest.mark.parametrize("knobs", TUNED)
