@@ -11,7 +11,7 @@ gpu_venv = build/gpu-$(VLLM)
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test test-server lint matrix properties faults regret bench bench-trial bench-speed bench-server bench-gpu
+.PHONY: help setup demo serve-cpu test test-server lint matrix properties faults regret bench bench-trial bench-speed bench-server bench-gpu
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -32,6 +32,9 @@ demo: $(ready) ## Patch a copy of the official wheel, check it, and compare it w
 	$(bin)/vllm-prefill patch --root $(demo_tree) --check
 	$(bin)/vllm-prefill simulate mixed --vllm $(VLLM) --compare mixed --compare adaptive \
 		--ttft-ms 1000 --ttft-alone-multiple 3 --tpot-ms 50
+
+serve-cpu: $(ready) ## Serve a small model on this CPU, with Compose's variables; Ctrl-C stops it
+	@exec $(bin)/python -m benchmarks.server.on_cpu $(ARGS)
 
 test: $(ready) ## Run the tests that need no server
 	$(bin)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
