@@ -1,15 +1,29 @@
 """Plug-ins that let the official wheel serve without a device or a model."""
 
+import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+from vllm.model_executor.models import registry
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
 from patcher.engine.executor import SAMPLED_TOKEN, NoModelExecutor, model_output
 
+FOLDER = Path(os.environ["STAND_IN_FOLDER"])
+
+
+def inspect_models_in_this_process():
+    """vLLM uses a child process to keep CUDA out of its own, which takes 15 s."""
+    registry._run_in_subprocess = lambda function: function()
+
 
 class SleepingExecutor(NoModelExecutor):
-    """Takes 5 ms a step, on another thread, and samples wherever a worker would."""
+    """Takes 5 ms a step and 40 µs a token, on another thread, and samples where a worker would.
+
+    It lists each new request's `extra_args` in a file, and ends no step while `pause` exists.
+    """
 
     def _init_executor(self):
         self._device = ThreadPoolExecutor(1)
@@ -26,12 +40,16 @@ class SleepingExecutor(NoModelExecutor):
         return self._device.submit(self._sample, self._step)
 
     def _sample(self, step):
-        time.sleep(0.005)
+        time.sleep(0.005 + 40e-6 * step.total_num_scheduled_tokens)
+        while (FOLDER / "pause").exists():
+            time.sleep(0.01)
         cached = step.scheduled_cached_reqs
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for new in step.scheduled_new_reqs:
             computed[new.req_id] = new.num_computed_tokens
             self._prompt_lengths.setdefault(new.req_id, len(new.prompt_token_ids))
+            with (FOLDER / "extra_args.jsonl").open("a") as seen:
+                print(json.dumps(new.sampling_params.extra_args or {}), file=seen)
         sampled = []
         for name, count in step.num_scheduled_tokens.items():
             known = self._prompt_lengths[name] + self._generated.get(name, 0)

@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from patcher.engine.serving import serving
+from benchmarks.server.serving import serving
 from patcher.engine.shape import model_folder
 from patcher.engine.trees import patched_tree
-from patcher.engine.wheels import stock_tree
+from patcher.engine.wheels import cache_folder, stock_tree
 
 MODEL = "stand-in"
 ARGUMENTS = f"""
 --served-model-name {MODEL} --enforce-eager --async-scheduling --block-size 16
 --max-model-len 65536 --num-gpu-blocks-override 60000 --max-num-batched-tokens 256
---max-num-seqs 32 --distributed-executor-backend tests.server.paced.PacedExecutor
+--max-num-seqs 32 --distributed-executor-backend tests.server.no_model.SleepingExecutor
 """
 
 
@@ -25,7 +25,10 @@ def register_platform(folder):
     plugin = folder / "no_device-1.dist-info"
     plugin.mkdir(parents=True)
     (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: no-device\nVersion: 1\n")
-    (plugin / "entry_points.txt").write_text("[vllm.platform_plugins]\nnone = no_device:name\n")
+    (plugin / "entry_points.txt").write_text(
+        "[vllm.platform_plugins]\nnone = no_device:name\n"
+        "[vllm.general_plugins]\nquick = tests.server.no_model:inspect_models_in_this_process\n"
+    )
     (folder / "no_device.py").write_text(
         'name = lambda: "patcher.engine.platform.NoDevicePlatform"'
     )
@@ -45,11 +48,18 @@ def write_tokenizer(folder):
     return folder
 
 
-def official_server(version, folder, flags):
+def official_server(version, folder, flags, entrypoint="vllm.entrypoints.cli.main serve"):
     register_platform(folder)
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model_folder()]
+    command = [sys.executable, "-m", *entrypoint.split(), model_folder()]
     command += ["--tokenizer", write_tokenizer(folder / "tokenizer"), *ARGUMENTS.split(), *flags]
-    return serving(patched_tree(stock_tree(version)), command, folder)
+    variables = {
+        "STAND_IN_FOLDER": str(folder),
+        # The engine's process need not import vLLM again.
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+        # Each release would replace the others' cached description of the model.
+        "VLLM_CACHE_ROOT": str(cache_folder() / f"vllm-{version}"),
+    }
+    return serving(patched_tree(stock_tree(version)), command, folder, **variables)
 
 
 def client_of(url):
@@ -62,6 +72,20 @@ _unique = itertools.count(1000)
 def new_prompt(tokens):
     """Token ids that share no prefix with any before."""
     return [next(_unique)] * tokens
+
+
+def change_profile(server, text):
+    """Writes the server's live profile, and waits until it is in force."""
+
+    def has_applied():
+        server.call("/v1/completions", {"prompt": [5], "max_tokens": 1})
+        return server.metric(applied) > before
+
+    applied = "vllm:prefill_policy_live_changes_total"
+    before = server.metric(applied)
+    server.log_file.with_name("next.yaml").write_text(text)
+    server.log_file.with_name("next.yaml").replace(server.log_file.with_name("live.yaml"))
+    server.wait_until(has_applied)
 
 
 def warm_up(client):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from patcher.engine.serving import REPOSITORY
+from benchmarks.server.serving import REPOSITORY
 
 
 def benchmark(*arguments, **variables):

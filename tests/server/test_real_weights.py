@@ -5,14 +5,24 @@ import math
 import subprocess
 import sys
 import urllib.error
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from patcher.engine.serving import CHAT_MODEL, CPU_ENVIRONMENT, REPOSITORY, SERVE, cpu_tree, serving
+from benchmarks.server.serving import (
+    CHAT_MODEL,
+    CPU_ENVIRONMENT,
+    REPOSITORY,
+    SERVE,
+    cpu_tree,
+    serving,
+)
 from patcher.engine.trees import patched_tree
 from patcher.engine.wheels import copy_tree, stock_tree
 from patcher.rewrite.rules import RULES_BY_FILE
+
+from .official import change_profile
 
 pytestmark = pytest.mark.server
 
@@ -23,6 +33,7 @@ CHAT = CPU_ENVIRONMENT | {
     # In float32 a differently cut prompt cannot round its way to another greedy token.
     "EXTRA_ARGS": "--enforce-eager --dtype float32",
 }
+SLOTS = CHAT | {"PROFILE": "trace-round1", "MAX_LONG_PARTIAL_PREFILLS": "1"}
 QUESTIONS = {
     "long": " ".join(f"Box {n} holds {n * 7 % 31} apples." for n in range(300))
     + " What is in box 2?",
@@ -38,6 +49,7 @@ def race(server):
 
     def ask(name):
         body = {"messages": [{"role": "user", "content": QUESTIONS[name]}], "stream": True}
+        body["cache_salt"] = uuid.uuid4().hex  # Each race starts with nothing cached.
         return server.open("/v1/chat/completions", body | {"temperature": 0, "max_tokens": 12})
 
     def read(name, stream):
@@ -83,29 +95,6 @@ def test_the_cpu_build_has_the_official_source():
         assert source(cpu_tree(), name) == source(stock_tree("0.32.0"), name)
 
 
-def test_a_short_request_passes_a_long_one_and_answers_do_not_change(tmp_path):
-    variables = CHAT | {"PROFILE": "trace-round1", "MAX_LONG_PARTIAL_PREFILLS": "1"}
-    with serving(patched_tree(cpu_tree()), SERVE, tmp_path / "patched", **variables) as server:
-        assert (
-            "policy=slots max_num_batched_tokens=256 max_num_seqs=48 max_num_partial_prefills=2 "
-            "max_long_partial_prefills=1 long_prefill_token_threshold=8192"
-        ) in server.log
-        assert server.call("/v1/models")["data"][0]["id"] == CHAT_MODEL
-        smoke = [REPOSITORY / "docker/smoke.py", "--url", server.url, "--log", server.log_file]
-        subprocess.run([sys.executable, *smoke], check=True)
-        subprocess.run([*SERVE[:-1], "health", "--pid", str(server.pid)], check=True)
-        answers, order = race(server)
-        assert seeded_answer(server) == seeded_answer(server)
-    with serving(cpu_tree(), SERVE, tmp_path / "stock", **CHAT, PROFILE="stock") as server:
-        stock_answers, stock_order = race(server)
-        with pytest.raises(urllib.error.HTTPError):
-            seeded_answer(server)
-        assert "CPU Generator does not use offset" in server.log
-    assert (order, stock_order) == (["short", "long"], ["long", "short"])
-    assert answers == stock_answers
-    assert "Paris" in answers["short"]
-
-
 BREAK_ON_DEMAND = """
 import os
 
@@ -122,37 +111,77 @@ PrefillPolicy.admits = _admits
 """
 
 
-def test_streams_go_on_unchanged_when_the_policy_fails(tmp_path):
-    def open_stream(question):
-        body = {"prompt": question, "max_tokens": 60, "temperature": 0, "ignore_eos": True}
-        return server.open("/v1/completions", body | {"stream": True})
-
-    def read(stream):
-        with stream:
-            events = [json.loads(line[6:]) for line in stream if line.startswith(b"data: {")]
-        return "".join(event["choices"][0]["text"] for event in events)
-
-    tree = copy_tree(patched_tree(cpu_tree()), tmp_path / "tree")
+@pytest.fixture(scope="class")
+def server(tmp_path_factory):
+    """Its policy is `slots` until a test changes the live profile, and can be made to fail."""
+    folder = tmp_path_factory.mktemp("patched")
+    tree = copy_tree(patched_tree(cpu_tree()), folder / "tree")
     hooks = tree / "vllm/_prefill/step/policy.py"
     source = hooks.read_text()
     hooks.unlink()  # it is a link into the cache
     hooks.write_text(source + BREAK_ON_DEMAND)
-    command = ["vllm", "serve", CHAT_MODEL, "--enforce-eager", "--dtype", "float32"]
-    command += ["--prefill-policy", "adaptive"]
-    variables = CPU_ENVIRONMENT | {"BREAK_IF_THIS_EXISTS": str(tmp_path / "break")}
-    questions = [f"Count from {n} upwards in words:" for n in ("one", "ten", "fifty", "ninety")]
-    with serving(tree, command, tmp_path / "server", may_fall_back=True, **variables) as server:
+    (folder / "live.yaml").write_text("format: 1\n")
+    variables = SLOTS | {"LIVE_PROFILE": str(folder / "live.yaml")}
+    variables["BREAK_IF_THIS_EXISTS"] = str(folder / "break")
+    with serving(tree, SERVE, folder, may_fall_back=True, **variables) as server:
+        yield server
+
+
+class TestOneServer:
+    def test_it_starts_as_set_and_is_healthy(self, server):
+        assert (
+            "policy=slots max_num_batched_tokens=256 max_num_seqs=48 max_num_partial_prefills=2 "
+            "max_long_partial_prefills=1 long_prefill_token_threshold=8192"
+        ) in server.log
+        assert server.call("/v1/models")["data"][0]["id"] == CHAT_MODEL
+        smoke = [REPOSITORY / "docker/smoke.py", "--url", server.url, "--log", server.log_file]
+        subprocess.run([sys.executable, *smoke], check=True)
+        subprocess.run([*SERVE[:-1], "health", "--pid", str(server.pid)], check=True)
+        assert seeded_answer(server) == seeded_answer(server)
+
+    def test_a_short_request_passes_a_long_one_and_answers_do_not_change(self, server):
+        answers, order = race(server)
+        change_profile(server, "max_num_partial_prefills: 1\n")
+        stock_answers, stock_order = race(server)
+        assert (order, stock_order) == (["short", "long"], ["long", "short"])
+        assert answers == stock_answers
+        assert "Paris" in answers["short"]
+        assert "fell back" not in server.log
+
+    def test_streams_go_on_unchanged_when_the_policy_fails(self, server):
+        def open_stream(question):
+            body = {"prompt": question, "max_tokens": 60, "temperature": 0, "ignore_eos": True}
+            return server.open("/v1/completions", body | {"stream": True})
+
+        def read(stream):
+            with stream:
+                events = [json.loads(line[6:]) for line in stream if line.startswith(b"data: {")]
+            return "".join(event["choices"][0]["text"] for event in events)
+
+        change_profile(server, "prefill_policy: adaptive\n")
+        questions = [f"Count from {n} upwards in words:" for n in ("one", "ten", "fifty", "ninety")]
         usual = list(map(read, [open_stream(question) for question in questions]))
         server.wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
         streams = [open_stream(question) for question in questions[:3]]
         server.wait_until(lambda: server.metric("vllm:num_requests_running") == 3)
-        (tmp_path / "break").touch()
+        server.log_file.with_name("break").touch()
         assert list(map(read, [*streams, open_stream(questions[3])])) == usual
         assert server.metric('vllm:prefill_policy_fallbacks_total{cause="policy"') == 1
         labels = f'engine="0",model_name="{CHAT_MODEL}",policy="stock"'
         assert server.metric(f"vllm:prefill_policy_active{{{labels}}}") == 1
         server.wait_until(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
         assert server.log.count("fell back") == server.log.count("Traceback") == 1
+
+
+@pytest.mark.slow
+def test_unpatched_vllm_gives_the_same_answers_later_and_dies_of_a_seed(tmp_path):
+    with serving(patched_tree(cpu_tree()), SERVE, tmp_path / "patched", **SLOTS) as server:
+        answers, _ = race(server)
+    with serving(cpu_tree(), SERVE, tmp_path / "stock", **CHAT, PROFILE="stock") as server:
+        assert race(server) == (answers, ["long", "short"])
+        with pytest.raises(urllib.error.HTTPError):
+            seeded_answer(server)
+        assert "CPU Generator does not use offset" in server.log
 
 
 @pytest.mark.slow

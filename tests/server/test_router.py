@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from patcher.engine.serving import REPOSITORY, Server
+from benchmarks.server.serving import REPOSITORY, Server
 from patcher.sim.cost import REFERENCE
 from patcher.sim.job import Job
 from patcher.sim.simulator import Simulator
