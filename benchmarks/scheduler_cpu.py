@@ -23,12 +23,14 @@ from patcher.workload.prefix_tree import ROOT, PrefixTree
 WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 150, 80, 20
 BURST_STEPS, BURST_REPEATS = 200, 3
 OUTPUT_TOKENS, TOKENS_PER_TURN = 40, 1000
+MANY_TENANTS = 10_000
 BUDGET = "max_num_batched_tokens"
 
 
 class Queue(NamedTuple):
     length: int
     shared: int = 0  # The prefix that all prompts have.
+    tenants: int = 1
     turns: int = 1  # A request that ends comes back, longer, until it has had so many.
 
 
@@ -121,7 +123,10 @@ class Load:
         self._sent.append(request)
         # Real hashing would take minutes to fill the queue, and is not what is timed.
         hasher = block_hasher(self._prefixes, request, number, ModelShape.block_size)
-        self.engine.add(request.id, [0] * length, OUTPUT_TOKENS, block_hasher=hasher)
+        tenant = {"tenant": str(number % self._queue.tenants)}
+        self.engine.add(
+            request.id, [0] * length, OUTPUT_TOKENS, block_hasher=hasher, extra_args=tenant
+        )
 
 
 def _mean(timings: Iterable[Timing]) -> Timing:
@@ -192,8 +197,25 @@ def burst_table(version: str, policies: dict[str, dict[str, Any]]) -> str:
     return format_table(header, rows, left=2)
 
 
+def tenants_table(version: str, policies: dict[str, dict[str, Any]]) -> str:
+    """As many wait as there are tenants."""
+    knobs, rows = dict(policy("adaptive", tenant_header="x-tenant").arguments), []
+    for length in (400, 2000):
+        loads = [Load(Queue(length, tenants=count), knobs) for count in (1, MANY_TENANTS)]
+        for load in loads:
+            load.run(WARM_UP_STEPS, MANY_TENANTS)
+        rounds = [
+            [_mean(load.run(STEPS_PER_ROUND, MANY_TENANTS)) for load in loads]
+            for _ in range(ROUNDS // 4)
+        ]
+        one, many = map(_mean, zip(*rounds, strict=True))
+        rows.append([str(length), *(f"{a / b:.2f}" for a, b in zip(many, one, strict=True))])
+    header = ["Prompt", f"{MANY_TENANTS:,} tenants over one", "With adds and updates"]
+    return format_table([*header, "Ratio of tokens", "Of requests"], rows)
+
+
 def main() -> None:
-    tables = {"steady": steady_table, "burst": burst_table}
+    tables = {"steady": steady_table, "burst": burst_table, "tenants": tenants_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("version", nargs="?", default="0.35.0")
     parser.add_argument("--only", nargs="+", choices=tables, default=list(tables))

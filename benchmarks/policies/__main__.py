@@ -13,6 +13,7 @@ from .curves import REPORTED_SEED, curves
 from .rates import plot, rates
 from .runner import Runner
 from .sections import further_cases, headline, hybrid
+from .tenants import tenants
 
 SECTIONS = {
     "headline": headline,
@@ -28,7 +29,7 @@ SECTIONS = {
 
 
 def main() -> None:
-    names = [*SECTIONS, "curves"]
+    names = [*SECTIONS, "curves", "tenants"]
     parser = argparse.ArgumentParser(description=policies.__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--traces", type=Path, default=TRACES, help=f"the folder with {MOONCAKE}")
@@ -39,7 +40,7 @@ def main() -> None:
         "--seed",
         type=int,
         default=REPORTED_SEED,
-        help=f"of the curves' traffic (default: {REPORTED_SEED}; develop on seeds below 3000)",
+        help=f"for curves and tenants (default: {REPORTED_SEED}; develop on seeds below 3000)",
     )
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the rates section")
     parser.add_argument("--workers", type=int)
@@ -58,6 +59,8 @@ def main() -> None:
         for name in args.only:
             if name == "curves":
                 tables = curves(runner, args.steps, args.seed)
+            elif name == "tenants":
+                tables = tenants(runner, args.seed)
             else:
                 tables = SECTIONS[name](runner, args.traces)
             for table in tables:

@@ -48,6 +48,7 @@ class Runner:
         self._effort = effort
         self.tunes_stock = effort != "defaults"
         self._remembered = Remembered(simulator)
+        self.read = self._remembered.read
         self._workers = simulator.workers
 
     def run(self, case: Case, settings: Iterable[Setting]) -> Runs:

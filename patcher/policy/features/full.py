@@ -1,9 +1,8 @@
 """`adaptive` with every feature."""
 
 from .holding import WithSessions
-from .shares import WithShares
-from .shedding import WithShedding
+from .tenants import WithTenants
 
 
-class FullAdaptive(WithSessions, WithShedding, WithShares):
+class FullAdaptive(WithSessions, WithTenants):
     pass

@@ -1,7 +1,7 @@
 """Requests that differ from the usual: flex work, priorities, and targets of their own."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -50,7 +50,9 @@ class WithShares(Adaptive):
 
     def before_step(self) -> tuple[Collection[Request], list[Request]]:
         usual = super().before_step()
-        return (self._to_pause(), self._to_preempt()) if self._unusual else usual
+        if not self._may_preempt():
+            return usual
+        return self._to_pause() if self._unusual else (), self._to_preempt()
 
     def blocks_to_leave(self, request: Request, batch: PrefillBatch) -> float:
         """At least a block for each request, or `_to_preempt` would end flex work at once."""
@@ -152,37 +154,41 @@ class WithShares(Adaptive):
             )
         return paused
 
+    def _may_preempt(self) -> bool:
+        return bool(self._unusual)
+
     def _to_preempt(self) -> list[Request]:
-        """Those whose sequence or KV room the last step's blocked request outranks."""
-        running, last, rank = self._scheduler.running, self._last_step, self._rank
-        free_blocks = self._release.pool.get_num_free_blocks()
-        is_open = self._release.takes_new_requests()
-        if is_open and last and last.blocked and (first := last.blocked[0]) in self.queue:
-            lower = [r for r in running if rank(r) > rank(first)]
-            lower.sort(key=lambda r: (rank(r), state_of(r).arrived), reverse=True)
-            if last.closed is Reason.SEQUENCES:
-                behind = (r for _, r in self.queue.lanes[MAIN][:MOST_LOOKED_AT] if r is not first)
-                # Only flex work also gives up its room. Any other victim would come straight back.
-                frees_room = any(map(is_flex, lower))
-                takers = (
-                    r for r in (first, *behind) if frees_room or not attempt_of(r).lacked_room
-                )
-                pairs = zip(takers, lower, strict=False)
-                victims = [low for high, low in pairs if rank(high) < rank(low)]
-            else:
-                victims = [] if is_flex(first) else self._flex_in_the_way(first, lower, free_blocks)
-            if victims:
+        running, last = self._scheduler.running, self._last_step
+        if last and last.blocked and self._release.takes_new_requests():
+            lacks_sequence = last.closed is Reason.SEQUENCES
+            if victims := self._in_the_way(last.blocked, lacks_sequence):
                 return victims
         # Before vLLM runs out of blocks and chooses for itself.
-        flex = list(filter(is_flex, running)) if free_blocks < len(running) else []
+        is_short = self._release.pool.get_num_free_blocks() < len(running)
+        flex = list(filter(is_flex, running)) if is_short else []
         return flex[-1:] if len(flex) < len(running) else []
 
-    def _flex_in_the_way(self, first: Request, lower: list[Request], free: int) -> list[Request]:
-        missing = first.num_tokens * self._release.blocks_per_token - free
-        victims: list[Request] = []
-        for request in filter(is_flex, lower):
-            if victims and missing <= 0:
-                break
+    def _in_the_way(self, blocked: Sequence[Request], lacks_sequence: bool) -> list[Request]:
+        """Those whose sequence or KV room the last step's first blocked request outranks."""
+        first, rank = blocked[0], self._rank
+        if not self._unusual or first not in self.queue:
+            return []
+        lower = [r for r in self._scheduler.running if rank(r) > rank(first)]
+        lower.sort(key=lambda r: (rank(r), state_of(r).arrived), reverse=True)
+        # Only flex work also gives up its room. Any other victim would come straight back.
+        flex = list(filter(is_flex, lower))
+        if not lacks_sequence:
+            return [] if is_flex(first) else self._enough_room(first, flex) or flex
+        behind = (r for _, r in self.queue.lanes[MAIN][:MOST_LOOKED_AT] if r is not first)
+        takers = (r for r in (first, *behind) if flex or not attempt_of(r).lacked_room)
+        return [low for high, low in zip(takers, lower, strict=False) if rank(high) < rank(low)]
+
+    def _enough_room(self, first: Request, yielding: Iterable[Request]) -> list[Request]:
+        """As few of those as make room for it, and none if all would not."""
+        per_token, victims = self._release.blocks_per_token, []
+        missing = first.num_tokens * per_token - self._release.pool.get_num_free_blocks()
+        for request in yielding:
             victims.append(request)
-            missing -= request.num_computed_tokens * self._release.blocks_per_token
-        return victims
+            if (missing := missing - request.num_computed_tokens * per_token) <= 0:
+                return victims
+        return []

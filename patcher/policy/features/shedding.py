@@ -74,11 +74,12 @@ class WithShedding(Adaptive):
         waiting = [r for _, r in (*queue.lanes[MAIN][:_MOST_WAITING], *holds) if not is_flex(r)]
         partial = [r for r in running if r.is_prefill_chunk and not is_flex(r)]
         pace, step_s = self._pace(1 + len(waiting) + len(partial))
+        keys = self._rivals(request, waiting + partial)
+        waiting, partial = ([r for r in some if r in keys] for some in (waiting, partial))
 
         def prompt(request: Request) -> _Prompt:
             slack_s = state_of(request).arrived + ttft_target_s(request, self.config) - now
-            work_s = self._work_left(request)
-            return _Prompt(self._key(request, work_s), work_s * pace, slack_s)
+            return _Prompt(keys[request], self._work_left(request) * pace, slack_s)
 
         # The steps in flight come first.
         delay_s = 2 * step_s if running else 0.0
@@ -86,6 +87,10 @@ class WithShedding(Adaptive):
             each_s = (now - self._finishes[0]) / len(self._finishes)
             delay_s += each_s * self._places_lacking([*waiting, request], partial)
         return prompt(request), list(map(prompt, waiting + partial)), delay_s
+
+    def _rivals(self, request: Request, others: list[Request]) -> dict[Request, Key]:
+        """It and the prompts that it is weighed against, each with its place in the order."""
+        return {r: self._key(r, self._work_left(r)) for r in (request, *others)}
 
     def _pace(self, prompts: int) -> tuple[float, float]:
         """The seconds that a second of work takes beside the decodes, and such a step's length."""

@@ -7,14 +7,14 @@ from ..config import Config
 from ..vllm_view.release import Request
 from ..vllm_view.state import Asked, state_of
 
-TIER, FLEX_TIER = "service_tier", "flex"
+TIER, FLEX_TIER, TENANT = "service_tier", "flex", "tenant"
 
 
 def asked(request: Request) -> Asked:
     """Not every route validates `vllm_xargs`, so anything but a positive number is ignored."""
     state = state_of(request)
     if state.asked is None:
-        given = getattr(request.sampling_params, "extra_args", None) or {}
+        given = _extra_args(request)
         targets = (_milliseconds(given.get(name)) for name in ("target_ttft_ms", "target_itl_ms"))
         state.asked = Asked(given.get(TIER) == FLEX_TIER, *targets)
     return state.asked
@@ -22,6 +22,12 @@ def asked(request: Request) -> Asked:
 
 def is_flex(request: Request) -> bool:
     return asked(request).flex
+
+
+def tenant_of(request: Request) -> str:
+    """Requests without the header share one."""
+    tenant = _extra_args(request).get(TENANT)
+    return tenant if isinstance(tenant, str) else ""
 
 
 def ttft_target_s(request: Request, config: Config) -> float:
@@ -32,6 +38,10 @@ def ttft_target_s(request: Request, config: Config) -> float:
 def itl_target_s(request: Request, config: Config) -> float:
     flex, _, itl_ms = asked(request)
     return _target_s(itl_ms, config.min_target_itl_ms, config.target_itl_ms, flex)
+
+
+def _extra_args(request: Request) -> dict[str, Any]:
+    return getattr(request.sampling_params, "extra_args", None) or {}
 
 
 def _milliseconds(value: Any) -> float | None:

@@ -4,7 +4,8 @@ import itertools
 import math
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -137,6 +138,27 @@ class WaitingQueue:
         placed = [(self._position(r), r) for r, where in self._where.items() if where]
         for position, request in sorted(placed):
             self._insert(request, self.lanes[position.lane], position)
+
+    def first_of(self, rank: object) -> list[Request]:
+        """In each lane, the first request whose key begins with `rank`."""
+        return [lane[span.start][1] for lane, span in self._spans(rank)]
+
+    @contextmanager
+    def moving(self, rank: object) -> Iterator[None]:
+        """For changing in place a `rank` that begins some keys. Those move as one, in order."""
+        moved = [(lane, lane[span], span) for lane, span in self._spans(rank)]
+        for lane, _, span in moved:
+            del lane[span]
+        yield
+        for lane, entries, _ in moved:
+            at = bisect_left(lane, entries[0])
+            lane[at:at] = entries
+
+    def _spans(self, rank: object) -> Iterator[tuple[Lane, slice]]:
+        for lane in filter(None, (*self.lanes, *(hold.lane for hold in self.holds.values()))):
+            start = bisect_left(lane, ((rank,),))
+            if start < (end := bisect_left(lane, ((rank, math.inf),), start)):
+                yield lane, slice(start, end)
 
     def release_holds(self, batch: PrefillBatch, only: Reason | None = None) -> None:
         for hold in list(self.holds.values()):

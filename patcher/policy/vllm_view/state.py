@@ -91,6 +91,8 @@ class RequestState:
     is_known: bool = False
     # Owned by `holding`: a cold prompt that waits for room beside the cached sessions.
     is_held: bool = False
+    # Owned by `tenants`.
+    account: Any = None
     attempt: Attempt = field(default_factory=Attempt)
     wait: Wait = field(default_factory=Wait)
 

@@ -74,6 +74,7 @@ class Playback:
             prefix = list(last.all_token_ids)
         fields = {"priority": arrival.priority}
         asked = {"target_ttft_ms": arrival.ttft_ms, "target_itl_ms": arrival.itl_ms}
+        asked["tenant"] = arrival.tenant
         asked["service_tier"] = "flex" if arrival.flex else None
         fields["extra_args"] = {name: value for name, value in asked.items() if value}
         if arrival.images:

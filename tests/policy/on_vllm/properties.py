@@ -23,6 +23,11 @@ def shared_rules(scenario, tally):
         Referee(scenario, scenario.server(**scenario.knobs(policy)), tally, policy).judge()
 
 
+def tenant_rules(scenario, tally):
+    """The usual order holds only within a tenant."""
+    Referee(scenario, scenario.server(**scenario.knobs("adaptive")), tally, "adaptive").judge()
+
+
 def holding_rules(scenario, tally):
     """The tier's loads start in an order of vLLM's own."""
     if scenario.tier_tokens:

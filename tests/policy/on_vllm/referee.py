@@ -208,7 +208,16 @@ class Referee:
         """A priority takes a sequence for a prompt. Flex work also yields blocks to decodes."""
         step = self.step
         rivals = (*step.was_waiting, *step.was_running * self.is_flex(request))
-        return self.policy == "adaptive" and any(self.rank(r) < self.rank(request) for r in rivals)
+        is_lower = any(self.rank(r) < self.rank(request) for r in rivals)
+        return self.policy == "adaptive" and (is_lower or self.may_be_over_its_share(request))
+
+    def may_be_over_its_share(self, request):
+        """Another tenant waits, and its own keeps a request running."""
+        step, tenant = self.step, self.arrival(request).tenant
+        kept = (r for r in step.was_running if r is not request)
+        return any(self.arrival(r).tenant != tenant for r in step.was_waiting) and any(
+            self.arrival(r).tenant == tenant for r in kept
+        )
 
     def may_be_held(self, request):
         """A policy that is switched on counts a wait from then."""

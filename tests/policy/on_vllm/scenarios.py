@@ -28,6 +28,7 @@ class Arrival:
     flex: bool = False
     ttft_ms: float | None = None
     itl_ms: float | None = None
+    tenant: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Scenario:
     ttft_ms: float | None = None
     shed_late: bool = False
     changes: tuple[Change, ...] = ()
+    tenant_weights: str | None = None
 
     @property
     def cost(self):
@@ -78,13 +80,18 @@ class Scenario:
             return slots(self.slots, self.long_slots, self.threshold)
         if policy == "stock":
             return slots(1)
-        return adaptive(self.target_ms) | {
-            "min_target_itl_ms": LEAST_TARGET_MS,
-            "min_target_ttft_ms": LEAST_TARGET_MS,
-            "target_ttft_ms": self.ttft_ms,
-            "shed_late": self.shed_late,
-            "max_cold_wait_s": self.cold_wait_s,
-        }
+        tenants = {"tenant_header": "x-tenant", "tenant_weights": self.tenant_weights}
+        return (
+            adaptive(self.target_ms)
+            | (tenants if self.tenant_weights else {})
+            | {
+                "min_target_itl_ms": LEAST_TARGET_MS,
+                "min_target_ttft_ms": LEAST_TARGET_MS,
+                "target_ttft_ms": self.ttft_ms,
+                "shed_late": self.shed_late,
+                "max_cold_wait_s": self.cold_wait_s,
+            }
+        )
 
     def after(self, change):
         return replace(
@@ -222,6 +229,15 @@ def with_classes(rng, draw=crowded):
 
 def timed_with_classes(rng):
     return with_classes(rng, timed)
+
+
+def with_tenants(rng):
+    draw = rng.choice([crowded, with_classes, with_a_drafter, with_a_drain, with_holding])
+    scenario = draw(rng)
+    arrivals = (replace(a, tenant=rng.choice([None, *"aaaabc"])) for a in scenario.arrivals)
+    return replace(
+        scenario, arrivals=tuple(arrivals), tenant_weights=rng.choice(["a=1", "a=0.3,b=4"])
+    )
 
 
 def with_a_flood(rng):

@@ -34,6 +34,7 @@ def seeds(pytestconfig):
         (properties.holding_rules, scenarios.with_holding, 5),
         (properties.adaptive_rules, scenarios.with_classes, 20),
         (properties.adaptive_rules, scenarios.timed_with_classes, 3),
+        (properties.tenant_rules, scenarios.with_tenants, 12),
         (properties.live_rules, scenarios.with_live_changes, 20),
     ],
 )

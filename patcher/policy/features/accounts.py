@@ -1,0 +1,92 @@
+"""What each tenant has had of the machine, in seconds of work over its weight.
+
+This is weighted fair queueing. A tenant's turn comes at the time when its next prompt would end
+if all were served at once, so a short prompt passes a neighbour's document.
+"""
+
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from ..vllm_view.release import Request
+
+# A tenant that cannot use its turn, or decodes while nobody waits, is owed or owes no more.
+_MOST_OWED_S = 1.0
+
+
+@dataclass(slots=True)
+class Level:
+    """Tenants share only with requests of the same rank: flex work, or one priority."""
+
+    rank: tuple[Hashable, ...]
+    accounts: dict[str, "Account"] = field(default_factory=dict)
+    # What a tenant that always had work would have had. One that comes back starts here.
+    clock: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class Account:
+    tenant: str
+    level: Level
+    # Its turn, and a number that no other has. The keys of all its requests share this list.
+    turn: list[float]
+    served: float = 0.0
+    next_prompt_s: float = 0.0
+    requests: int = 0
+    prompts: set[Request] = field(default_factory=set)
+
+    @property
+    def rank(self) -> tuple[object, ...]:
+        return *self.level.rank, self.turn
+
+    def add_prompt(self, request: Request, work_s: float) -> None:
+        if not self.prompts:
+            self.served, self.next_prompt_s = max(self.served, self.level.clock), work_s
+        self.next_prompt_s = min(self.next_prompt_s, work_s)
+        self.prompts.add(request)
+
+    def charge_prompts(self, work_s: float, weight: float) -> None:
+        level = self.level
+        owed = (self.next_prompt_s + _MOST_OWED_S) / weight
+        self.served = max(self.served, level.clock - owed)
+        self._tick(work_s / weight)
+        level.clock = max(level.clock, self.served)
+        self.served += work_s / weight
+
+    def charge_decodes(self, work_s: float, weight: float) -> None:
+        self._tick(work_s / weight)
+        most = max(self.served, self.level.clock + _MOST_OWED_S / weight)
+        self.served = min(self.served + work_s / weight, most)
+
+    def _tick(self, amount: float) -> None:
+        """Or a stream of new tenants would stop the clock, and starve those that stay."""
+        self.level.clock += amount / (len(self.level.accounts) + 1)
+
+
+class Accounts:
+    """An account lasts as long as it has a request."""
+
+    def __init__(self) -> None:
+        self._levels: dict[tuple[Hashable, ...], Level] = {}
+        self._by_id: dict[str, tuple[Request, Account]] = {}
+        self._numbers = itertools.count()
+
+    def enter(self, request: Request, rank: tuple[Hashable, ...], tenant: str) -> Account:
+        self.leave(request.request_id)  # a client may send an id again
+        level = self._levels.setdefault(rank, Level(rank))
+        if (account := level.accounts.get(tenant)) is None:
+            turn = [level.clock, next(self._numbers)]
+            account = level.accounts[tenant] = Account(tenant, level, turn, level.clock)
+        account.requests += 1
+        self._by_id[request.request_id] = request, account
+        return account
+
+    def leave(self, request_id: str) -> None:
+        if (entry := self._by_id.get(request_id)) and entry[0].is_finished():
+            request, account = self._by_id.pop(request_id)
+            account.prompts.discard(request)
+            account.requests -= 1
+            if not account.requests:
+                del account.level.accounts[account.tenant]
+            if not account.level.accounts:
+                del self._levels[account.level.rank]
