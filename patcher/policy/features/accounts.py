@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ..vllm_view.release import Request
 
-# A tenant that cannot use its turn, or decodes while nobody waits, is owed or owes no more.
+# A tenant that cannot use its turn, or only decodes, is owed or owes no more than this.
 _MOST_OWED_S = 1.0
 
 
@@ -47,7 +47,7 @@ class Account:
 
     def charge_prompts(self, work_s: float, weight: float) -> None:
         level = self.level
-        owed = (self.next_prompt_s + _MOST_OWED_S) / weight
+        owed = (max(0.0, self.next_prompt_s) + _MOST_OWED_S) / weight
         self.served = max(self.served, level.clock - owed)
         self._tick(work_s / weight)
         level.clock = max(level.clock, self.served)

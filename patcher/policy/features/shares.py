@@ -16,6 +16,7 @@ from ..step.stats import StepRecord
 from ..vllm_view.chunk import Chunk
 from ..vllm_view.decodes import measure_decodes
 from ..vllm_view.release import Request, holds_blocks
+from ..vllm_view.room import own_blocks
 from ..vllm_view.state import Asked, Key, attempt_of, state_of
 from .targets import asked, is_flex, itl_target_s, ttft_target_s
 
@@ -180,15 +181,20 @@ class WithShares(Adaptive):
         if not lacks_sequence:
             return [] if is_flex(first) else self._enough_room(first, flex) or flex
         behind = (r for _, r in self.queue.lanes[MAIN][:MOST_LOOKED_AT] if r is not first)
-        takers = (r for r in (first, *behind) if flex or not attempt_of(r).lacked_room)
+        takers = (r for r in (first, *behind) if flex or not attempt_of(r).lacked_blocks)
         return [low for high, low in zip(takers, lower, strict=False) if rank(high) < rank(low)]
 
     def _enough_room(self, first: Request, yielding: Iterable[Request]) -> list[Request]:
-        """As few of those as make room for it, and none if all would not."""
-        per_token, victims = self._release.blocks_per_token, []
-        missing = first.num_tokens * per_token - self._release.pool.get_num_free_blocks()
+        """As few of those as make room for it, and none if all would not.
+
+        Where that was too little they came straight back, so each try takes twice as many.
+        """
+        attempt, victims = attempt_of(first), []
+        missing = attempt.lacked_blocks - self._release.pool.get_num_free_blocks()
         for request in yielding:
             victims.append(request)
-            if (missing := missing - request.num_computed_tokens * per_token) <= 0:
+            missing -= own_blocks(self._scheduler, request)
+            if missing <= 0 and len(victims) >> attempt.rooms_made:
+                attempt.rooms_made = len(victims).bit_length()
                 return victims
         return []

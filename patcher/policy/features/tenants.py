@@ -7,23 +7,29 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
+from ..step.admission import RETRY_STEPS
 from ..step.stats import StepRecord
 from ..values import UNNAMED_TENANTS
 from ..vllm_view.decodes import Decodes
 from ..vllm_view.release import Request
-from ..vllm_view.state import Key, state_of
+from ..vllm_view.room import own_blocks
+from ..vllm_view.state import Key, attempt_of, state_of, stretch_left
 from .accounts import Account, Accounts
 from .shares import WithShares
 from .shedding import WithShedding
 from .targets import tenant_of
 
 _CHARGE_DECODES_EVERY = 8
+_ACCOUNT = attrgetter("prefill_state.account")
 
 
 class WithTenants(WithShedding, WithShares):
-    _steps = 0
+    _steps = _next_weighing = 0
+    # Weighing every request's blocks is slow, so it is not redone for one prompt in each step.
+    _weighed = ""
 
     @cached_property
     def _accounts(self) -> Accounts:
@@ -35,9 +41,8 @@ class WithTenants(WithShedding, WithShares):
 
     def on_queued(self, request: Request, is_new: bool, now: float) -> None:
         super().on_queued(request, is_new, now)
-        is_decoding = request.status.name == "RUNNING" and not request.is_prefill_chunk
-        if self.config.tenant_header and not is_decoding:
-            account = self._account(request)
+        account = self.config.tenant_header and self._account(request)
+        if account and (request.is_prefill_chunk or request.status.name != "RUNNING"):
             account.add_prompt(request, self._work_left(request))
             self._move(account)
 
@@ -102,8 +107,9 @@ class WithTenants(WithShedding, WithShares):
                 seconds = per_token * tokens + per_context * request.num_computed_tokens
                 work_s[self._account(request)] += _CHARGE_DECODES_EVERY * seconds
         for account, seconds in work_s.items():
-            account.charge_decodes(seconds, self._weight(account))
             self._count(account, seconds)
+            if step:  # or nobody had a prompt to lose by it
+                account.charge_decodes(seconds, self._weight(account))
             if account.prompts:
                 self._move(account)
 
@@ -120,63 +126,77 @@ class WithTenants(WithShedding, WithShares):
         first = min(blocked, key=lambda request: self.position(request).key)
         if first not in self.queue:
             return []
-        if lacks_sequence:
-            # One may have ended since.
-            is_full = len(self._scheduler.running) >= self._release.max_sequences
-            return list(islice(self._over_their_share(first, by_tokens=False), is_full))
-        return self._enough_room(first, self._over_their_share(first, by_tokens=True))
+        if lacks_sequence:  # unless one has ended since
+            victims = list(islice(self._over_their_share(first, 0), self._is_full))
+        elif self._steps >= self._next_weighing or first.request_id != self._weighed:
+            self._weighed, self._next_weighing = first.request_id, self._steps + RETRY_STEPS
+            blocks = attempt_of(first).lacked_blocks
+            victims = self._enough_room(first, self._over_their_share(first, blocks))
+        else:
+            return []
+        if victims:
+            # It goes before them for one step, or they would take the room back.
+            own, soonest = self._account(first), min([self._account(r).served for r in victims])
+            own.next_prompt_s = min(own.next_prompt_s, (soonest - own.served) * self._weight(own))
+            self._move(own)
+            self._next_weighing = 0
+        return victims
 
-    def _over_their_share(self, request: Request, by_tokens: bool) -> Iterator[Request]:
-        """Running requests, each of whose tenants would still hold more for its weight without it.
+    @property
+    def _is_full(self) -> bool:
+        return bool(len(self._scheduler.running) >= self._release.max_sequences)
 
-        So no two tenants take the same room from each other by turns.
+    def _over_their_share(self, request: Request, blocks: float) -> Iterator[Request]:
+        """Who yields if it lacks that many blocks, or with none a sequence.
+
+        A tenant yields while it would still hold more for its weight, so that no two take the
+        same room from each other by turns.
         """
         own, running = self._account(request), self._scheduler.running
         if len(own.level.accounts) < 2:
             return
-        counts = Counter(map(self._account, running))
-        rivals = [a for a, count in counts.items() if count > 1 and a.level is own.level]
+        owners = list(map(_ACCOUNT, running))
+        rivals = [a for a, count in Counter(owners).items() if count > 1 and a.level is own.level]
         if not rivals:
             return
-        held: dict[Account, list[Request]] = {account: [] for account in (own, *rivals)}
-        for other in running:
-            held.get(self._account(other), []).append(other)
-
-        def share(requests: list[Request], account: Account) -> float:
-            amount = sum([r.num_tokens for r in requests]) if by_tokens else len(requests)
-            return amount / self._weight(account)
-
-        wanted = share([*held.pop(own), request], own)
-        while held:
-            account = max(held, key=lambda account: share(held[account], account))
-            # The latest to start has the least to lose.
-            if share(held[account][:-1], account) >= wanted:
-                yield held[account].pop()
+        held: dict[Account, list[tuple[Request, float]]] = {a: [] for a in (own, *rivals)}
+        shares = dict.fromkeys(held, 0.0)
+        for other, account in zip(running, owners, strict=True):
+            if account in held:
+                amount = own_blocks(self._scheduler, other) if blocks else 1
+                held[account].append((other, share := amount / self._weight(account)))
+                shares[account] += share
+        wanted = shares.pop(own) + (blocks or 1) / self._weight(own)
+        while shares:
+            account = max(shares, key=shares.__getitem__)
+            victim, share = held[account].pop()  # the latest to start has the least to lose
+            shares[account] -= share
+            if shares[account] < wanted or not held[account]:
+                del shares[account]
             else:
-                del held[account]
+                yield victim
 
     def _rivals(self, request: Request, others: list[Request]) -> dict[Request, Key]:
-        """As turns would interleave them, less what other tenants have queued beyond its own."""
+        """As turns would interleave them. Nobody is refused for a tenant that has more here."""
         keys = super()._rivals(request, others)
         if not self.config.tenant_header:
             return keys
         own = self._account(request)
         queued: defaultdict[Account, float] = defaultdict(float)
-        before = {}
         for prompt in sorted(keys, key=keys.__getitem__):
             account = self._account(prompt)
-            before[prompt] = queued[account]
             queued[account] += self._work_left(prompt) / self._weight(account)
             keys[prompt] = (account.level.rank, queued[account], *keys[prompt][1:])
-        return {
-            prompt: key
-            for prompt, key in keys.items()
-            if before[prompt] < queued[own] or self._account(prompt).level is not own.level
-        }
+        more = {a for a in queued if a.level is own.level and self._load(a) > self._load(own)}
+        return {r: k for r, k in keys.items() if k < keys[request] or self._account(r) not in more}
+
+    def _load(self, account: Account) -> float:
+        return account.requests / self._weight(account)
 
     def _places_lacking(self, waiting: list[Request], partial: list[Request]) -> int:
         lacking = super()._places_lacking(waiting, partial)
         if lacking and self.config.tenant_header:
-            by_tokens = len(self._scheduler.running) < self._release.max_sequences
-            return 0 if any(self._over_their_share(waiting[-1], by_tokens)) else lacking
+            new = waiting[-1]
+            blocks = 0 if self._is_full else stretch_left(new)[1] * self._release.blocks_per_token
+            return 0 if any(self._over_their_share(new, blocks)) else lacking
         return lacking

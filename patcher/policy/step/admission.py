@@ -93,7 +93,7 @@ class Admission:
             self._cache.keep_junction(chunk)
             return True
         batch.blocked.append(request)
-        chunk.attempt.lacked_room = True
+        chunk.attempt.lacked_blocks = max(1, blocks)
         if self._may_be_passed(request, blocks):
             self._pass_over(request, self._room_hold(request))
         else:

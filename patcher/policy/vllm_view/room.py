@@ -1,5 +1,6 @@
 """The KV blocks that one step's admissions may take."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from .decodes import Decodes
@@ -93,3 +94,11 @@ class Room:
 
     def _blocks(self, tokens: float) -> float:
         return tokens * self._release.blocks_per_token
+
+
+def own_blocks(scheduler: Scheduler, request: Request) -> int:
+    """Those that preempting it would free. What it shares with others comes before them."""
+    groups = scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
+    return sum(
+        [len(g) - bisect_left(g, True, key=lambda block: block.ref_cnt == 1) for g in groups]
+    )

@@ -53,8 +53,10 @@ class Attempt:
     # Position in first-come order, from `queue`. A preempted request gets one before all others.
     place: int = 0
     hit: Hit = field(default_factory=Hit)
-    # Owned by `admission`: it has had a free sequence, and found no KV room.
-    lacked_room: bool = False
+    # Owned by `admission`: what it needed when it had a free sequence, and found no KV room.
+    lacked_blocks: int = 0
+    # Owned by `shares`: how often others have been preempted for its room.
+    rooms_made: int = 0
     retry: Retry = field(default_factory=Retry)
     turn: Turn = field(default_factory=Turn)
 

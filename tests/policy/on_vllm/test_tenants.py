@@ -39,6 +39,7 @@ def ttft_s(server, request):
 def tokens_by_tenant(server, seconds):
     tokens, end = Counter(), server.now + seconds
     while server.now < end:
+        assert server.scheduler.has_unfinished_requests()
         for name, count in server.step().items():
             tokens[name.partition(".")[0]] += count
     return tokens
@@ -118,10 +119,10 @@ def test_time_spent_idle_or_barely_decoding_earns_no_credit():
 
 def test_having_had_the_machine_alone_is_no_debt():
     server = warm()
-    send(server, "a", 100, 1500, 60)
-    tokens_by_tenant(server, 15)
+    send(server, "a", 2000, 3000, 30)
+    tokens_by_tenant(server, 6)
     send(server, "b", 1000, count=200)
-    assert ttft_s(server, send(server, "a", 1000)) < 2
+    assert ttft_s(server, send(server, "a", 1000)) < 0.5
 
 
 def test_a_tighter_target_buys_no_larger_share():
@@ -136,7 +137,7 @@ def test_a_stream_of_new_tenants_starves_nobody():
     server = warm()
     document = send(server, "reader", 10_000)
     while not document.num_output_tokens:
-        assert len(server.requests) < 1000
+        assert server.scheduler.current_step < 400
         for _ in range(10 - server.scheduler.get_request_counts()[1]):
             send(server, f"visitor {len(server.requests)}", 1000)
         server.step()
