@@ -20,7 +20,7 @@ def test_a_package_imports_only_from_those_listed_above_it():
             assert not names & set(order[position + 1 :]), path
 
 
-def test_benchmarks_and_tests_do_not_import_each_other():
-    for folder, other in (("benchmarks", "tests"), ("tests", "benchmarks")):
+def test_the_wheel_needs_no_benchmark_and_a_benchmark_no_test():
+    for folder, others in (("patcher", "benchmarks|tests"), ("benchmarks", "tests")):
         for path in (ROOT / folder).rglob("*.py"):
-            assert not re.search(rf"^\s*(from|import) {other}\b", path.read_text(), re.M), path
+            assert not re.search(rf"^\s*(from|import) ({others})\b", path.read_text(), re.M), path

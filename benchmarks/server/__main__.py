@@ -14,9 +14,9 @@ from pathlib import Path
 
 from benchmarks.server.devices import DEVICES
 from benchmarks.server.report import format_report
+from benchmarks.server.serving import REPOSITORY, SERVE, serving
 from patcher import __version__
 from patcher.cli.numbers import positive_int
-from patcher.engine.serving import REPOSITORY, SERVE, serving
 from patcher.engine.trees import patched_tree
 from patcher.errors import UserError
 from patcher.knobs import profiles

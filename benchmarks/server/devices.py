@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from patcher.engine.serving import CHAT_MODEL, CPU_ENVIRONMENT, cpu_tree
+from benchmarks.server.serving import CHAT_MODEL, CPU_ENVIRONMENT, cpu_tree
 from patcher.engine.wheels import cached, copy_tree
 from patcher.errors import UserError
 from patcher.rewrite import operations

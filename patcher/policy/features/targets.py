@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from ..config import Config
+from ..values import TENANT
 from ..vllm_view.release import Request
 from ..vllm_view.state import Asked, state_of
 
-TIER, FLEX_TIER, TENANT = "service_tier", "flex", "tenant"
+TIER, FLEX_TIER = "service_tier", "flex"
 
 
 def asked(request: Request) -> Asked:
