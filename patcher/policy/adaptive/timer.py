@@ -15,7 +15,8 @@ from .step_time import SAME, StepTimeModel, Work
 _MOST_STEPS_IN_A_SUM = 16
 # Launches count as equally slow if the smaller has this share of the larger's prefill tokens.
 _ALIKE = 0.75
-_UNTIMED = Work(Decodes())
+# For a step whose time says nothing of any work that is known.
+UNTIMED = Work(Decodes())
 
 
 class _Started(NamedTuple):
@@ -52,7 +53,7 @@ class StepTimer:
         after = self._last_launch = launched.prefill_tokens if launched else 0
         if work is None and launched and after:
             work = Work(launched.decodes)
-        if work is _UNTIMED:
+        if work is UNTIMED:
             self._summed = []
             return
         if work is None:
@@ -101,9 +102,9 @@ class LockStepTimer(StepTimer):
         self._outputs.append((step, now))
 
     def end_round(self, slowest: Work | None, all_idle: bool) -> None:
-        """`slowest` is None if it is not known."""
+        """`slowest` is None for decodes alone that were not measured."""
         if started := self._started:
-            work = slowest if slowest and not self._untimed else _UNTIMED
+            work = UNTIMED if self._untimed else slowest
             super().start(started.step, work, started.target_s, started.scheduled)
         for output in self._outputs:
             super().finish(*output)

@@ -9,83 +9,102 @@ from collections.abc import Collection, Sequence
 from copy import copy
 from typing import Any, NamedTuple
 
-from ..adaptive.planner import MAIN, Adaptive
+from ..adaptive.planner import MAIN
 from ..adaptive.size import Limit, Waiters
 from ..adaptive.step_time import Work
-from ..adaptive.timer import LockStepTimer
+from ..adaptive.timer import UNTIMED, LockStepTimer
 from ..step.batch import PrefillBatch
 from ..step.stats import StepRecord
 from ..vllm_view.chunk import Chunk
 from ..vllm_view.decodes import Decodes, measure_decodes
 from ..vllm_view.release import Request
+from .full import FullAdaptive
 from .targets import itl_target_s
 
+# Steps in which no rank prefills are most steps, and say little that is new.
+_TIME_DECODES_EVERY = 8
 _NO_WORK = Work(Decodes())
 
 
 class Notes(NamedTuple):
     """What a rank says of the step that it has just launched."""
 
-    work: Work = _NO_WORK
     # The prompts that it has left, and how long it would make its next step if it chose alone.
     prompts: float = 0
     needs_s: float = 0.0
     # The tightest among its decodes.
     target_s: float = math.inf
+    work: Work = _NO_WORK
 
     def numbers(self) -> list[float]:
-        return [*self.work.decodes, *self.work[1:], *self[1:]]
-
-    @staticmethod
-    def of(numbers: Sequence[Any]) -> "Notes":
-        work, rest = len(Decodes._fields), 1 - len(Notes._fields)
-        counts = list(map(int, numbers[:rest]))
-        return Notes(Work(Decodes(*counts[:work]), *counts[work:]), *numbers[rest:])
+        return [self.prompts, self.needs_s, self.target_s, *self.work[1:], *self.work.decodes]
 
 
+# Where those are in `numbers`. Each rank reads every other's, so it takes only what it needs.
+_PROMPTS, _NEEDS, _TARGET, _PREFILL_TOKENS = range(4)
+_DECODES = -len(Decodes._fields)
 # Nothing is known of such a rank's steps, but that they may take the whole budget.
 UNDER_STOCK = Notes(needs_s=math.inf)
 
 
-class InLockStep(Adaptive):
+class InLockStep(FullAdaptive):
     _timer: LockStepTimer
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self._timer = LockStepTimer(self._model, self._stages, self._release.steps_in_flight)
         self.notes = Notes()
-        self._needs_s = 0.0
-        # The other ranks as one: their slowest decodes, and the count of them all.
-        self._others = Notes()
+        self._needs_s, self._rounds = 0.0, 0
+        self._rows: list[list[float]] = []
+        self._summary: Notes | None = None
 
-    def compare_notes(self, rows: Sequence[Sequence[float]], all_idle: bool) -> None:
+    def compare_notes(self, rows: list[list[float]], all_idle: bool) -> None:
         """`rows` are every rank's numbers, this one's too."""
-        others, predict = list(map(Notes.of, rows)), self._model.predict
-        slowest = max([notes.work for notes in others], key=predict)
-        self._timer.end_round(None if UNDER_STOCK in others else slowest, all_idle)
-        others.remove(Notes.of(self.notes.numbers()))
-        decodes = [notes.work.decodes for notes in others]
-        heaviest = max(decodes, key=lambda each: predict(Work(each)))
-        self._others = Notes(
-            Work(heaviest._replace(requests=sum([each.requests for each in decodes]))),
-            sum([notes.prompts for notes in others]),
-            max([notes.needs_s for notes in others]),
-            min([notes.target_s for notes in others]),
-        )
-        self.notes = Notes()
+        self._rounds += 1
+        needs_s, slowest = max([row[_NEEDS] for row in rows]), None
+        if needs_s == math.inf:
+            slowest = UNTIMED
+        elif self._timer.launched and (
+            self._rounds % _TIME_DECODES_EVERY == 0 or any(row[_PREFILL_TOKENS] for row in rows)
+        ):
+            slowest = max(map(_work, rows), key=self._model.predict)
+        self._timer.end_round(slowest, all_idle)
+        if needs_s:
+            # vLLM's hold expects a release to take the whole budget, and would hold every chunk.
+            self._release.lift_prefill_hold()
+        rows.remove(self.notes.numbers())
+        self.notes, self._rows, self._summary = Notes(), rows, None
 
     def on_decodes_alone(self, paused: Collection[Request]) -> None:
         self._decodes_alone = Work(measure_decodes(self._scheduler, paused))
 
     def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
         super().on_scheduled(output, step)
-        work, prompts = self._timer.launched or _NO_WORK, 0
+        work, prompts, needs_s = self._timer.launched or _NO_WORK, 0, 0.0
         if step:
             prompts = len(step.partial) + (0 if step.blocked else len(self.queue.lanes[MAIN]))
-        needs_s = min(self._needs_s, self._model.predict(work)) if prompts else 0.0
-        decoding = (r for r in self._scheduler.running if not r.is_prefill_chunk)
-        target_s = min([itl_target_s(r, self.config) for r in decoding], default=math.inf)
-        self.notes, self._needs_s = Notes(work, prompts, needs_s, target_s / self._stages), 0.0
+        if prompts and work.prefill_tokens:
+            needs_s = min(self._needs_s, self._model.predict(work))
+        target_s = self._target_s if work.decodes.requests else math.inf
+        if self._unusual:
+            decoding = (r for r in self._scheduler.running if not r.is_prefill_chunk)
+            targets = [itl_target_s(request, self.config) for request in decoding]
+            target_s = min(targets, default=math.inf) / self._stages
+        self.notes, self._needs_s = Notes(prompts, needs_s, target_s, work), 0.0
+
+    @property
+    def _others(self) -> Notes:
+        """The other ranks as one: their slowest decodes, with the count of them all."""
+        if not self._summary and (rows := self._rows):
+            decodes = [_work(row).decodes for row in rows]
+            slowest = max(decodes, key=lambda each: self._model.predict(Work(each)))
+            self._summary = Notes(
+                sum([row[_PROMPTS] for row in rows]),
+                max([row[_NEEDS] for row in rows]),
+                min([row[_TARGET] for row in rows]),
+                Work(slowest._replace(requests=sum([each.requests for each in decodes]))),
+            )
+        return self._summary or Notes()
 
     def _size(self, chunk: Chunk, batch: PrefillBatch, work: Work, limits: dict[Any, Limit]) -> int:
         waiting = work.decodes.requests + self._others.work.decodes.requests
@@ -102,8 +121,13 @@ class InLockStep(Adaptive):
 
     def _limit(self, chunk: Chunk, batch: PrefillBatch, waiters: Waiters) -> Limit:
         """As if beside the slowest decodes, since no step is shorter than theirs."""
-        beside, predict = copy(batch), self._model.predict
-        beside.decodes = max(Work(batch.decodes), self._others.work, key=predict).decodes
+        beside, others = copy(batch), self._others
+        beside.decodes = max(Work(batch.decodes), others.work, key=self._model.predict).decodes
         limit = super()._limit(chunk, beside, waiters)
         self._needs_s = max(self._needs_s, limit.seconds)
-        return limit._replace(seconds=max(limit.seconds, self._others.needs_s))
+        return limit._replace(seconds=max(limit.seconds, others.needs_s))
+
+
+def _work(row: Sequence[float]) -> Work:
+    counts = list(map(int, row[_PREFILL_TOKENS:]))
+    return Work(Decodes(*counts[_DECODES:]), *counts[:_DECODES])

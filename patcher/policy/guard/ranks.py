@@ -4,7 +4,6 @@ Ranks hang unless each gives as many numbers as the others. So that count is fix
 starts, whatever policy runs later, and nothing that can fail has a say in it.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from ..features.lock_step import UNDER_STOCK
@@ -42,6 +41,6 @@ def _notes(policy: Any) -> list[float] | None:
     return numbers
 
 
-def _compare(policy: Any, rows: Sequence[Sequence[float]], all_idle: bool) -> None:
+def _compare(policy: Any, rows: list[list[float]], all_idle: bool) -> None:
     if policy.planner.config.policy == "adaptive":
         policy.planner.compare_notes(rows, all_idle)

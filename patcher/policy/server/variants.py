@@ -14,4 +14,4 @@ def adaptive_for(scheduler: Scheduler) -> type[Adaptive]:
         OnDecodeNode: takes_remote_prompts(scheduler),
     }
     extras = [feature for feature, needed in is_needed.items() if needed]
-    return type("Adaptive", (*extras, FullAdaptive), {}) if extras else FullAdaptive
+    return type("Adaptive", tuple(extras), {}) if extras else FullAdaptive

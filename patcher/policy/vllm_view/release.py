@@ -146,6 +146,11 @@ class Release:
         """vLLM counts one recurrent state for a prompt. Each chunk in flight holds another."""
         return self._state_groups * min(self.steps_in_flight, max(1, chunks))
 
+    def lift_prefill_hold(self) -> None:
+        """For this rank's next step. vLLM decides afresh whenever the ranks meet."""
+        if hold := getattr(self._scheduler, "prefill_hold", None):
+            hold.hold = False
+
     def takes_new_requests(self) -> bool:
         """False while the engine drains, as for a weight update."""
         return bool(self._scheduler._pause_state.name == "UNPAUSED")

@@ -25,7 +25,7 @@ def test_idle_ranks_run_dummy_steps_until_they_next_meet():
     traffic.add("during a dummy step", 4.5 * DUMMY_S, 100, 1)
     traffic.add("after the wave", 10, 100, 1)
     _, during, after = run(traffic, async_scheduling=False).results
-    assert 0.3 * DUMMY_S < during.scheduled_s - during.arrival_s < 0.5 * DUMMY_S
+    assert during.scheduled_s - during.arrival_s == pytest.approx(0.5 * DUMMY_S, rel=0.02)
     assert after.scheduled_s == after.arrival_s
 
 
