@@ -1,8 +1,9 @@
-"""Set two recordings or saved results side by side, and say whether they clearly differ."""
+"""Give the verdict of a recorded trial, or set two recordings or saved results side by side."""
 
 import argparse
 import json
 import os
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,16 +13,20 @@ from patcher.cli.html_arguments import add_html_arguments, check_html, write_htm
 from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
 from patcher.errors import UserError
 from patcher.report.comparison import target_lines
-from patcher.report.difference_text import difference_verdict, format_differences
+from patcher.report.difference_text import difference_rows, difference_verdict
 from patcher.report.simulation_text import format_knobs
-from patcher.report.text import printable
+from patcher.report.tenant_text import format_tenants
+from patcher.report.text import format_table, printable
+from patcher.report.trial_text import trial_json, trial_notes, trial_rows, trial_verdict
 from patcher.results import Summary, Targets
-from patcher.results.differences import CONFIDENCE, differences, is_paired
+from patcher.results.differences import CONFIDENCE, differences, has_same_settings, is_paired
 from patcher.results.recorded import recorded_run
 from patcher.results.reported import ReportedRun
 from patcher.results.saved import load_saved
 from patcher.results.summarise import judged_again
-from patcher.results.summary import FORMAT
+from patcher.results.summary import DEFAULT_SHORT_TOKENS, FORMAT
+from patcher.results.trial import conclude
+from patcher.results.trial_evidence import gather
 from patcher.workload.recording import as_trace, is_recording
 from patcher.workload.recording_files import load_recording
 
@@ -30,6 +35,37 @@ _NOTABLY_MORE = 1.2
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
+    return _two_runs(args) if args.b else _trial(args)
+
+
+def _trial(args: argparse.Namespace) -> int:
+    path = Path(args.a)
+    check_html(args, path)
+    if not (is_recording(path) or os.path.isdir(path)):  # noqa: PTH112
+        raise UserError(f"{path} is no recording; name a trial's folder, or two runs to compare")
+    recording, targets = load_recording(path), targets_from_arguments(args)
+    evidence = gather(recording, targets, args.short_tokens or DEFAULT_SHORT_TOKENS)
+    conclusion = conclude(evidence.cells)
+    verdict = list(trial_verdict(evidence, conclusion))
+    notes = [*trial_notes(evidence, conclusion), *recording.notes]
+    if args.json:
+        print(json.dumps(trial_json(evidence, conclusion, notes), indent=2))
+    else:
+        header, *rows = trial_rows(evidence, conclusion)
+        table = [format_table(header, rows)] if rows else []
+        print(_filled(verdict), *table, _filled(notes), sep="\n\n")
+    if args.html:
+        from patcher.report.html.trial import trial_page
+
+        write_html(args, trial_page(evidence, conclusion, notes))
+    return 0
+
+
+def _filled(lines: list[str]) -> str:
+    return "\n".join(textwrap.fill(printable(line), 100) for line in lines)
+
+
+def _two_runs(args: argparse.Namespace) -> int:
     sources = {"A": args.a, "B": args.b}
     check_html(args, *(_split(source)[0] for source in sources.values()))
     notes: list[str] = []
@@ -42,11 +78,13 @@ def main(argv: list[str]) -> int:
     a, b = runs.values()
     found = differences(a, b, targets)
     notes += _traffic_notes(a, b)
+    verdict = list(difference_verdict(found, a, b))
     lines = [*(_heading(name, sources[name], run) for name, run in runs.items()), *notes]
     if args.json:
         report = {
             "format": FORMAT,
-            "verdict": list(difference_verdict(found)),
+            "verdict": verdict,
+            "same_settings": has_same_settings(a, b),
             "confidence": CONFIDENCE,
             "paired": is_paired(a.results, b.results),
             "notes": notes,
@@ -60,7 +98,9 @@ def main(argv: list[str]) -> int:
         print(json.dumps(report, indent=2))
     else:
         summaries = {name: run.summary for name, run in runs.items()}
-        print(format_differences(found, short_tokens), "", sep="\n")
+        header, *rows = difference_rows(found, short_tokens)
+        tables = [format_table(header, rows), *format_tenants(summaries)]
+        print(_filled(verdict), *tables, "", sep="\n\n", end="")
         print(*map(printable, [*lines, *target_lines(summaries)]), sep="\n")
     if args.html:
         from patcher.report.html.pages import compare_page
@@ -80,6 +120,9 @@ def _load(source: str, notes: list[str]) -> ReportedRun:
     if not (is_recording(path) or os.path.isdir(path)):  # noqa: PTH112
         return load_saved(path, name)
     recording = load_recording(path)
+    notes += recording.notes
+    if recording.blocks:
+        notes.append(f"{source} mixes a trial's two arms; name it alone for the trial's verdict.")
     if any(header.knobs != recording.latest.knobs for header, _ in recording.requests):
         notes.append(f"{source} mixes several settings; the last one is named.")
     return recorded_run(recording, as_trace(recording))
@@ -140,7 +183,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a RECORD_TRACE folder, or the --json of replay, simulate or tune; "
         "FILE#NAME chooses one of several runs",
     )
-    parser.add_argument("b", metavar="B", help="likewise; the verdict is about B")
+    parser.add_argument(
+        "b", nargs="?", metavar="B", help="likewise; leave it out if A holds a trial"
+    )
     add_target_arguments(parser)
     parser.set_defaults(short_tokens=None)
     parser.add_argument("--json", action="store_true", help="print JSON")

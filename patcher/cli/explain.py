@@ -3,12 +3,15 @@
 import argparse
 import json
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from patcher.cli.knob_arguments import add_knob_arguments, settings_from_arguments
 from patcher.cli.machine_arguments import (
     add_machine_arguments,
     engine_options,
     machine_from_arguments,
+    refuse_a_machine,
+    shape_from_arguments,
 )
 from patcher.cli.numbers import non_negative_float, positive_int
 from patcher.cli.trace_arguments import (
@@ -19,23 +22,47 @@ from patcher.cli.trace_arguments import (
 from patcher.errors import UserError
 from patcher.knobs.resolve import resolve
 from patcher.launch.default_profile import COMPOSE_PROFILE
+from patcher.policy.recorder.layout import split_text
 from patcher.report.simulation_text import format_knobs, format_steps, modelled_notice
 from patcher.report.trace_text import trace_heading
+from patcher.sim.calibration.recorded_server import RecordedServer
+from patcher.sim.cost import Machine
 from patcher.sim.job import Window, job_for
+from patcher.sim.machines import reshaped
 from patcher.sim.simulator import Simulator
 from patcher.workload import Trace
+from patcher.workload.builtin import WORKLOADS
+from patcher.workload.recording import is_recording
+from patcher.workload.recording_files import Row, load_recording
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    settings = settings_from_arguments(args)
-    if not settings.by_knob and not settings.profile:
-        settings = resolve({}, {}, COMPOSE_PROFILE)  # stock has no reasons to show
-    machine, trace = machine_from_arguments(args), trace_from_arguments(args)
+    settings, trace = settings_from_arguments(args), trace_from_arguments(args)
     if args.request:
         _check_name(trace, args.request)
+    given = settings if settings.by_knob or settings.profile else None
+    options = {name: value for name, value in engine_options(args).items() if value is not None}
+    recorded: list[str] = []
+    if args.trace not in WORKLOADS and is_recording(Path(args.trace)):
+        recording = load_recording(Path(args.trace))
+        header, row = recording.requests[int(args.request or trace.requests[-1].id)]
+        server = RecordedServer(recording, header)
+        settings = given or server.settings_at(row.arrival if args.request else None)
+        machine, args.vllm = _recorded_machine(args, server), args.vllm or server.vllm_version
+        options = server.engine_options | options
+        # Other ranks and replicas had steps of their own.
+        own = [
+            r for r in trace.requests if recording.requests[int(r.id)][0].engine == header.engine
+        ]
+        trace = replace(trace, requests=own)
+        recorded += [_as_recorded(args.request, row)] if args.request else []
+    else:
+        settings = given or resolve({}, {}, COMPOSE_PROFILE)  # stock has no reasons to show
+        machine = machine_from_arguments(args)
+        options = {"async_scheduling": True, "scheduling_policy": "fcfs"} | options
     window = Window(args.at, args.steps, args.request)
-    job = replace(job_for(trace, machine, settings, **engine_options(args)), window=window)
+    job = replace(job_for(trace, machine, settings, **options), window=window)
     with Simulator(args.vllm) as simulator:
         run = simulator.submit(job).result()
     steps = [asdict(record) for record in run.step_records]
@@ -48,12 +75,28 @@ def main(argv: list[str]) -> int:
             "knobs": settings.values(),
             "budget": run.budget,
             "steps": steps,
+            "notes": recorded,
         }
         print(json.dumps(report, indent=2))
     else:
         print(trace_heading(trace), modelled_notice(simulator.version, machine.name), sep="\n")
-        print(format_knobs(settings.values()), "", format_steps(steps, run.budget), sep="\n")
+        print(format_knobs(settings.values()), *recorded, "", sep="\n")
+        print(format_steps(steps, run.budget))
     return 0
+
+
+def _recorded_machine(args: argparse.Namespace, server: RecordedServer) -> Machine:
+    if args.cost_model or args.model_config:
+        return machine_from_arguments(args)
+    refuse_a_machine(args, "needs --model-config")
+    return reshaped(server.cost_file().machine, **shape_from_arguments(args))
+
+
+def _as_recorded(name: str, row: Row) -> str:
+    what = "ended without a token" if row.first_token is None else "had its first token"
+    seconds = (row.finished if row.first_token is None else row.first_token) / 1e6
+    split = split_text({cause: us / 1e6 for cause, us in (row.spent or {}).items()})
+    return f"As measured, {name} {what} after {seconds:.2f} s{split and ': '}{split}."
 
 
 def _check_name(trace: Trace, name: str) -> None:
@@ -69,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     add_pacing_arguments(parser)
     add_knob_arguments(parser)
     add_machine_arguments(parser)
+    parser.set_defaults(async_scheduling=None, scheduling_policy=None)  # A recording knows them.
     start = parser.add_mutually_exclusive_group()
     start.add_argument(
         "--at", type=non_negative_float, default=0.0, metavar="SECONDS", help="start at this time"

@@ -116,13 +116,13 @@ def target_lines(summaries: Mapping[str, Summary]) -> Iterator[str]:
     names_by_targets: dict[str, list[str]] = {}
     for name, summary in summaries.items():
         if summary["targets"]:
-            names_by_targets.setdefault(_describe_targets(summary["targets"]), []).append(name)
+            names_by_targets.setdefault(describe_targets(summary["targets"]), []).append(name)
     for targets, names in names_by_targets.items():
         whose = "" if len(names) == len(summaries) else f" of {', '.join(map(repr, names))}"
         yield f"Targets{whose}: {targets}."
 
 
-def _describe_targets(targets: Mapping[str, float | None]) -> str:
+def describe_targets(targets: Mapping[str, float | None]) -> str:
     limits = []
     if ttft := targets["ttft_ms"]:
         multiple = targets["alone_multiple"]

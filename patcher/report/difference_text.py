@@ -1,40 +1,41 @@
 """The verdict and the table of `compare`."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from patcher.report.comparison import METRICS
-from patcher.report.text import MISSING, format_number, format_share, format_table, printable
-from patcher.results.differences import CONFIDENCE, Difference, Figure
+from patcher.report.text import MISSING, format_number, format_share
+from patcher.results.differences import CONFIDENCE, Difference, Figure, has_same_settings
+from patcher.results.reported import ReportedRun
 
 _SHARES = {"inside_targets": "share inside the targets", "failed": "share failed"}
 _GROUPS = {"all": "all requests", "short": "short prompts", "long": "long prompts"}
+_WORDS = {"better": "is better", "worse": "is worse", "differs": "differs"}
 
 
-def format_differences(differences: Sequence[Difference], short_tokens: int) -> str:
-    header, *rows = difference_rows(differences, short_tokens)
-    verdict = (textwrap.fill(printable(line), 100) for line in difference_verdict(differences))
-    return "\n".join([*verdict, "", format_table(header, rows)])
-
-
-def difference_verdict(differences: Sequence[Difference]) -> Iterator[str]:
+def difference_verdict(
+    differences: Sequence[Difference], a: ReportedRun, b: ReportedRun
+) -> Iterator[str]:
+    if has_same_settings(a, b):
+        yield "A and B had the same settings, so what differs is the traffic, the machine or luck."
     if not any(each.interval for each in differences):
         yield "No verdict: an interval needs each request's times, and several requests."
         return
-    if not any(each.verdict in ("better", "worse") for each in differences):
+    if not any(each.verdict in _WORDS for each in differences):
         yield "No clear difference between A and B."
-    for verdict in ("better", "worse"):
+    for verdict, words in _WORDS.items():
         by_group: dict[str, list[str]] = {}
         for each in differences:
             if each.verdict == verdict:
                 change = f"{_name(each.figure)} {_change(each, each.b - each.a)}"
                 by_group.setdefault(_GROUPS.get(each.group, each.group), []).append(change)
         for group, changes in by_group.items():
-            yield f"B is {verdict} for {group}: {', '.join(changes)}."
+            yield f"B {words} for {group}: {', '.join(changes)}."
     for each in differences:
         if each.figure == Figure("ttft_ms") and not each.interval:
             group, change = _GROUPS.get(each.group, each.group), _change(each, each.b - each.a)
             yield f"Too few requests to judge {group}, whose mean TTFT changed by {change}."
+    if "measured" in (a.summary["times"], b.summary["times"]):
+        yield "Two separate runs cannot show a cause. A trial can: see TRIAL_MINUTES."
 
 
 def difference_rows(differences: Sequence[Difference], short_tokens: int) -> list[list[str]]:

@@ -1,7 +1,8 @@
 """How two runs differ, and how sure that is.
 
 Requests that queue together share their fate, so the bootstrap draws whole blocks of them, in
-order of arrival. Where both runs had the same prompts, it draws the same blocks of each.
+order of arrival. Where both runs had the same prompts, it draws the same blocks of each. The
+figures share the 5%, or one of so many would differ by chance.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,13 +23,13 @@ with needs_analysis_extra("comparing runs"):
 
 CONFIDENCE = 0.95
 FEWEST_REQUESTS = 6
-_SHORTEST_MS = 0.001
+_SHORTEST_MS, _WIDEST = 0.001, 30.0
 _RESAMPLES, _MOST_BLOCKS = 400, 20
 # Two runs of one setting differ by about this much, which no interval within them can see.
 _SMALLEST_CHANGE, _SMALLEST_SHARE_CHANGE = 0.05, 0.01
 
 Values: TypeAlias = NDArray[np.float64]
-Verdict = Literal["better", "worse", "no clear difference", "no interval"]
+Verdict = Literal["better", "worse", "differs", "no clear difference", "no interval"]
 
 
 class Figure(NamedTuple):
@@ -58,6 +59,7 @@ class Difference:
     a: float
     b: float
     interval: tuple[float, float] | None  # Of b - a.
+    same_settings: bool = False  # Then no setting can take the credit or the blame.
 
     @property
     def verdict(self) -> Verdict:
@@ -68,6 +70,8 @@ class Difference:
         smallest = _SMALLEST_SHARE_CHANGE if self.figure.is_share else _SMALLEST_CHANGE * self.a
         if low <= 0 <= high or abs(change) < smallest:
             return "no clear difference"
+        if self.same_settings:
+            return "differs"
         return "better" if (change > 0) == (self.figure.metric == "inside_targets") else "worse"
 
     def as_json(self) -> dict[str, object]:
@@ -79,6 +83,10 @@ def is_paired(a: Sequence[RequestResult], b: Sequence[RequestResult]) -> bool:
     return bool(a) and sorted(map(_kind, a)) == sorted(map(_kind, b))
 
 
+def has_same_settings(a: ReportedRun, b: ReportedRun) -> bool:
+    return a.policy == b.policy != ReportedRun.policy and a.knobs == b.knobs
+
+
 def differences(a: ReportedRun, b: ReportedRun, targets: Targets | None) -> list[Difference]:
     """Both summaries must split short from long alike, and be judged by `targets`."""
     ours, theirs = (sorted(run.results, key=lambda r: r.arrival_s) for run in (a, b))
@@ -87,7 +95,7 @@ def differences(a: ReportedRun, b: ReportedRun, targets: Targets | None) -> list
             zip(map(id, sorted(ours, key=_kind)), sorted(theirs, key=_kind), strict=True)
         )
         theirs = [partners[id(result)] for result in ours]
-    found = []
+    measured = []
     for name, groups, belongs in _groups(a.summary, b.summary):
         members = [[r for r in results if belongs(r)] for results in (ours, theirs)]
         for figure in _FIGURES:
@@ -99,9 +107,14 @@ def differences(a: ReportedRun, b: ReportedRun, targets: Targets | None) -> list
             ):
                 continue
             samples = [np.array([_sample(r, figure, targets) for r in each]) for each in members]
-            margin = _margin(samples, figure, paired)
-            interval = None if margin is None else _interval(before, after, margin, figure)
-            found.append(Difference(name, figure, before, after, interval))
+            measured.append((name, figure, before, after, _error(samples, figure, paired)))
+    found, risk = [], (1 - CONFIDENCE) / max(1, sum(each[-1] is not None for each in measured))
+    for name, figure, before, after, error in measured:
+        interval = None
+        if error:
+            margin = error[0] * float(stdtrit(error[1] - 1, 1 - risk / 2))
+            interval = _interval(before, after, margin, figure)
+        found.append(Difference(name, figure, before, after, interval, has_same_settings(a, b)))
     return found
 
 
@@ -141,11 +154,11 @@ def _sample(result: RequestResult, figure: Figure, targets: Targets | None) -> f
 def _interval(a: float, b: float, margin: float, figure: Figure) -> tuple[float, float]:
     if figure.is_share:
         return max(0.0, b - margin) - a, min(1.0, b + margin) - a
-    return b / exp(margin) - a, b * exp(margin) - a
+    return b / exp(margin := min(margin, _WIDEST)) - a, b * exp(margin) - a
 
 
-def _margin(samples: list[Values], figure: Figure, paired: bool) -> float | None:
-    """Half the width of the interval: for a time, of its logarithm."""
+def _error(samples: list[Values], figure: Figure, paired: bool) -> tuple[float, int] | None:
+    """The standard error, for a time of its logarithm, and the number of blocks behind it."""
     fewest = min(int(np.isfinite(values).sum()) for values in samples)
     if fewest < FEWEST_REQUESTS:
         return None
@@ -157,7 +170,7 @@ def _margin(samples: list[Values], figure: Figure, paired: bool) -> float | None
         resamples = (np.concatenate([blocks[at] for at in each]) for each in drawn)
         statistics.append([_statistic(each, figure) for each in resamples])
     error = np.nanstd(np.diff(statistics, axis=0)) * (count / (count - 1)) ** 0.5
-    return float(error * stdtrit(count - 1, (1 + CONFIDENCE) / 2))
+    return float(error), count
 
 
 def _statistic(values: Values, figure: Figure) -> float:

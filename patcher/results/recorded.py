@@ -18,6 +18,18 @@ def recorded_run(
     short_tokens: int = DEFAULT_SHORT_TOKENS,
 ) -> ReportedRun:
     """For the requests of `trace`, which is this recording's or a slice of it."""
+    results = recorded_results(recording, trace)
+    summary = summarise(results, "measured", targets, short_tokens)
+    if len(results) == len(recording.requests):
+        # Gaps are not recorded for each request, but each decode waits out its step.
+        steps = chain.from_iterable(run for _, run in recording.step_runs)
+        gaps = chain.from_iterable(repeat(s.microseconds / 1e3, s.decodes) for s in steps)
+        summary["all"]["itl_ms"] = distribution(list(gaps))
+    knobs = recording.latest.knobs
+    return ReportedRun(summary, results, str(knobs.get("prefill_policy", "stock")), knobs)
+
+
+def recorded_results(recording: Recording, trace: Trace) -> list[RequestResult]:
     results = []
     for request in trace.requests:
         row = recording.requests[int(request.id)][1]
@@ -33,6 +45,7 @@ def recorded_run(
             service_tier=row.service_tier,
             target_ttft_ms=row.target_ttft_ms,
             target_itl_ms=row.target_itl_ms,
+            tenant=row.tenant,
             refused=row.outcome == "refused",
         )
         if row.scheduled is not None:
@@ -43,11 +56,4 @@ def recorded_run(
         if not result.refused and (row.outcome == "error" or row.first_token is None):
             result.error = row.outcome
         results.append(result)
-    summary = summarise(results, "measured", targets, short_tokens)
-    if len(results) == len(recording.requests):
-        # Gaps are not recorded for each request, but each decode waits out its step.
-        steps = chain.from_iterable(run for _, run in recording.step_runs)
-        gaps = chain.from_iterable(repeat(s.microseconds / 1e3, s.decodes) for s in steps)
-        summary["all"]["itl_ms"] = distribution(list(gaps))
-    knobs = recording.latest.knobs
-    return ReportedRun(summary, results, str(knobs.get("prefill_policy", "stock")), knobs)
+    return results

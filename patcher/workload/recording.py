@@ -54,13 +54,15 @@ def as_trace(recording: "Recording") -> Trace:
             service_tier=row.service_tier,
             target_ttft_ms=row.target_ttft_ms,
             target_itl_ms=row.target_itl_ms,
+            tenant=row.tenant,
+            prompt_logprobs=row.skips_cache,
         )
         if link.session != at:
             before = rows[link.earlier]
             think_s = (row.arrival - before.arrival - before.finished) / 1e6
             request = request._replace(after=(str(link.earlier),), think_s=think_s)
         requests.append(request)
-    notes = []
+    notes = list(recording.notes)
     if unanswered := sum(row.first_token is None for row in rows):
         notes.append(f"requests with no answer, given the median output length: {unanswered:,}")
     block = recording.latest.hash_block_size if any(row.blocks for row in rows) else None

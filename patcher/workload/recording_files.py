@@ -1,14 +1,15 @@
 """The files that a server writes under RECORD_TRACE, checked and merged."""
 
+import glob
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
 from patcher.errors import UserError
 from patcher.extras import needs_analysis_extra
-from patcher.policy.recorder.layout import FILE_PATTERN, FORMAT, ID_BYTES, named_blocks
+from patcher.policy.recorder.layout import FILE_PATTERN, FORMAT, ID_BYTES, SPENT_ON, named_blocks
 from patcher.workload.limits import MAX_TOKENS
 from patcher.workload.readers.fields import RowError
 from patcher.workload.readers.lines import Lines
@@ -62,6 +63,9 @@ class Row(msgspec.Struct):
     service_tier: str | None = None
     target_ttft_ms: _Target | None = None
     target_itl_ms: _Target | None = None
+    tenant: str | None = None
+    skips_cache: bool = False
+    spent: dict[str, _Count] | None = None  # Until its first token, by `SPENT_ON`.
 
 
 class Step(NamedTuple):
@@ -72,6 +76,21 @@ class Step(NamedTuple):
     chunks: list[tuple[_Tokens, _Tokens]]  # New tokens, and context.
 
 
+class Block(msgspec.Struct):
+    """One engine's block of a trial."""
+
+    stock: bool
+    at: _Count
+    seconds: _Size
+    gaps: list[tuple[_Tokens, _Count]]  # Between tokens: a `gap_bin`, and how many fell in it.
+
+
+class Event(msgspec.Struct):
+    trial: str  # "started", or why it ended.
+    at: _Count
+    minutes: _Target
+
+
 class _StepRun(msgspec.Struct):
     steps: Annotated[list[Step], msgspec.Meta(min_length=1)]
 
@@ -80,11 +99,19 @@ class _Version(msgspec.Struct):
     format: int
 
 
+_Record = Row | _StepRun | Block | Event
+# A line's kind, by a key that only it has. No string's text can look like a key.
+_KINDS: dict[str, type[_Record]] = {'"steps":': _StepRun, '"gaps":': Block, '"trial":': Event}
+
+
 @dataclass(frozen=True)
 class Recording:
     name: str
     requests: list[tuple[Header, Row]]  # Never empty; by arrival.
     step_runs: list[tuple[Header, list[Step]]]  # Each of consecutive steps.
+    blocks: list[tuple[Header, Block]] = field(default_factory=list)
+    events: list[tuple[Header, Event]] = field(default_factory=list)  # By time.
+    notes: tuple[str, ...] = ()  # What could not be read.
 
     @property
     def latest(self) -> Header:
@@ -93,21 +120,38 @@ class Recording:
 
 def load_recording(path: Path) -> Recording:
     """A folder, or one of its files."""
-    requests: dict[tuple[str, int, int, int], tuple[Header, Row]] = {}
+    # By identity, as a file may be there compressed too.
+    requests: dict[object, tuple[Header, Row]] = {}
+    blocks: dict[object, tuple[Header, Block]] = {}
+    events: dict[object, tuple[Header, Event]] = {}
     runs = []
+    notes: list[str] = []
     for file in sorted(path.glob(f"{FILE_PATTERN}*")) if path.is_dir() else [path]:
-        for header, record in _records(file):
-            if isinstance(record, Row):  # By identity, as a file may be there compressed too.
+        for header, record in _records(file, notes):
+            if isinstance(record, Row):
                 key = header.engine, record.arrival, record.queued, record.finished
                 requests[key] = header, record
+            elif isinstance(record, Block):
+                blocks[header.engine, record.at, record.seconds] = header, record
+            elif isinstance(record, Event):
+                events[header.engine, record.at, record.trial] = header, record
             else:
                 runs.append((header, record.steps))
+    if notes and not requests:
+        raise UserError(notes[0])
     if not requests:
         raise UserError(f"{path}: no request is recorded yet; each is written once it has ended")
     if len(models := {header.model for header, _ in requests.values()}) > 1:
         names = " and ".join(map(repr, sorted(models)))
         raise UserError(f"{path} holds recordings of {names}; give each model its own folder")
-    return Recording(str(path), sorted(requests.values(), key=lambda each: each[1].arrival), runs)
+    return Recording(
+        str(path),
+        sorted(requests.values(), key=lambda each: each[1].arrival),
+        runs,
+        list(blocks.values()),
+        sorted(events.values(), key=lambda each: each[1].at),
+        tuple(notes),
+    )
 
 
 def prefix_ids(header: Header, row: Row) -> dict[int, bytes]:
@@ -119,31 +163,50 @@ def prefix_ids(header: Header, row: Row) -> dict[int, bytes]:
     }
 
 
-def _records(file: Path) -> Iterator[tuple[Header, Row | _StepRun]]:
-    lines, header = Lines(file), None
+def _records(file: Path, notes: list[str]) -> Iterator[tuple[Header, _Record]]:
+    """A file that has lost its start or its end costs only what it lost."""
+    lines, header, orphans = Lines(file), None, 0
     try:
         with closing(lines.read()) as text:
             # A server that was killed, or is still writing, leaves its last line unended.
             for line in (each for each in text if each.endswith("\n") and each.strip()):
-                if header is None or '"kind"' in line:
+                if '"kind":' in line:
                     header = _header(line)
-                elif '"steps"' in line:
-                    yield header, msgspec.json.decode(line, type=_StepRun)
+                elif header := header or (None if orphans else _header_of_a_copy(file)):
+                    yield header, _record(line, header)
                 else:
-                    yield header, _row(line, header)
+                    orphans += 1
+    except UserError as error:
+        notes.append(str(error))
     except (msgspec.DecodeError, RowError, RecursionError, UnicodeError) as error:
         raise UserError(f"{file}, line {lines.number}: {error}") from error
+    if orphans:
+        notes.append(f"{file} has lost its header, so lines are left out: {orphans:,}")
+
+
+def _header_of_a_copy(file: Path) -> Header | None:
+    """After logrotate's `copytruncate`, it is in the copy."""
+    for copy in file.parent.glob(f"{glob.escape(file.name.partition('.')[0])}.jsonl*"):
+        with suppress(UserError), closing(Lines(copy).read()) as text:
+            if '"kind":' in (line := next(text, "")) and line.endswith("\n"):
+                return _header(line)
+    return None
 
 
 def _header(line: str) -> Header:
-    if (version := msgspec.json.decode(line, type=_Version).format) != FORMAT:
-        raise RowError(f"this release reads recordings of format {FORMAT}, not {version}")
+    if not 1 <= (version := msgspec.json.decode(line, type=_Version).format) <= FORMAT:
+        raise RowError(f"this release reads recordings up to format {FORMAT}, not {version}")
     return msgspec.json.decode(line, type=Header)
 
 
-def _row(line: str, header: Header) -> Row:
+def _record(line: str, header: Header) -> _Record:
+    for key, kind in _KINDS.items():
+        if key in line:
+            return msgspec.json.decode(line, type=kind)
     row, size = msgspec.json.decode(line, type=Row), header.hash_block_size
     named = named_blocks(row.blocks, row.cached_tokens // size, size)
     if len(row.prefix_ids) != len(named) * ID_BYTES or row.blocks * size > row.prompt_tokens:
         raise RowError("prefix_ids and blocks do not fit the prompt")
+    if row.spent and not row.spent.keys() <= SPENT_ON.keys():
+        raise RowError(f"spent: expected only {', '.join(SPENT_ON)}")
     return row

@@ -83,7 +83,7 @@ def test_a_refused_request_gets_a_usual_answer(tmp_path):
 @pytest.mark.parametrize(
     ("records", "header", "message"),
     [
-        ([row(0)], {"format": 2}, "line 1: this release reads recordings of format 1, not 2"),
+        ([row(0)], {"format": 3}, "line 1: this release reads recordings up to format 2, not 3"),
         ([row(0, prompt=-1)], {}, "line 2: .*prompt_tokens"),
         ([row(0, blocks=9)], {}, "line 2: prefix_ids and blocks do not fit"),
         ([row(0)], {"model": "another"}, "'a model' and 'another'"),
@@ -93,3 +93,24 @@ def test_a_bad_recording_is_named(tmp_path, records, header, message):
     write(tmp_path, [row(5)])
     with pytest.raises(UserError, match=message):
         read_recording(write(tmp_path, records, **header))
+
+
+def test_a_file_that_lost_its_header_takes_its_copys_or_costs_only_itself(tmp_path):
+    (file,) = write(tmp_path, [row(0), row(1), row(2)]).iterdir()
+    header, *lines = file.read_text().splitlines(keepends=True)
+    copy = file.with_name(file.name + ".1")
+    copy.write_text(header + lines[0])
+    file.write_text("".join(lines[1:]))
+    assert len(read_recording(tmp_path).requests) == 3
+    copy.unlink()
+    with pytest.raises(UserError, match="has lost its header"):
+        read_recording(tmp_path)
+    trace = read_recording(write(tmp_path, [row(3)]))
+    assert len(trace.requests) == 1 and trace.notes[0].endswith("lines are left out: 2")
+
+
+def test_a_compressed_file_that_was_cut_costs_only_itself(tmp_path):
+    (file,) = write(tmp_path, [row(0), row(1)]).iterdir()
+    (tmp_path / "recording-0.jsonl.gz").write_bytes(gzip.compress(file.read_bytes())[:-40])
+    trace = read_recording(tmp_path)
+    assert len(trace.requests) == 2 and "cut short" in trace.notes[0]

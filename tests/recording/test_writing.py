@@ -80,3 +80,12 @@ def test_new_knobs_start_a_new_file(tmp_path):
     record(each, 2)
     headers = [header for header, _ in load_recording(tmp_path).requests]
     assert [header.knobs["max_num_seqs"] for header in headers] == [256, 4]
+
+
+def test_a_truncated_file_is_followed_by_one_with_a_header(tmp_path):
+    each = writer(tmp_path)
+    record(each, 1)
+    (file,) = tmp_path.iterdir()
+    file.write_text("")
+    record(each, 2)
+    assert arrivals(tmp_path) == [2]

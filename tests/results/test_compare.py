@@ -31,14 +31,14 @@ def verdicts(report):
     return {(d["group"], d["metric"], d["statistic"]): d["verdict"] for d in report["differences"]}
 
 
-def recording(folder, short_s, long_s, seed, count=120):
+def recording(folder, short_s, long_s, seed, count=120, **header):
     rng = random.Random(seed)
     kinds = [(5000, long_s) if n % 4 == 0 else (100 + n, short_s) for n in range(count)]
     rows = [
         row(n, prompt, ttft_s * rng.uniform(0.7, 1.3), 0.02 * rng.uniform(0.9, 1.1))
         for n, (prompt, ttft_s) in enumerate(kinds)
     ]
-    return write(folder, rows)
+    return write(folder, rows, **header)
 
 
 def queue(seed, count=600):
@@ -52,7 +52,8 @@ def queue(seed, count=600):
 
 
 def test_short_and_long_prompts_are_judged_apart(tmp_path, compare):
-    a, b = recording(tmp_path / "a", 2, 3, seed=0), recording(tmp_path / "b", 0.2, 4, seed=1)
+    a = recording(tmp_path / "a", 2, 3, seed=0)
+    b = recording(tmp_path / "b", 0.2, 4, seed=1, knobs={"prefill_policy": "adaptive"})
     report = compare(a, b, "--ttft-ms", "1000", "--json", "--html", tmp_path / "page.html")
     found = verdicts(report)
     assert report["paired"] and found["short", "ttft_ms", "p90"] == "better"
@@ -67,7 +68,13 @@ def test_short_and_long_prompts_are_judged_apart(tmp_path, compare):
 
 def test_two_runs_of_one_setting_show_no_clear_difference(tmp_path, compare):
     a, b = recording(tmp_path / "a", 2, 3, seed=0), recording(tmp_path / "b", 2, 3, 1, count=99)
-    assert compare(a, b).startswith("No clear difference between A and B.")
+    assert compare(a, b).splitlines()[1] == "No clear difference between A and B."
+
+
+def test_no_setting_gets_the_credit_if_both_had_the_same(tmp_path, compare):
+    text = compare(recording(tmp_path / "a", 2, 3, seed=0), recording(tmp_path / "b", 1, 2, seed=1))
+    assert text.startswith("A and B had the same settings") and "B differs for all" in text
+    assert "better" not in text and "cannot show a cause" in text
 
 
 def test_a_group_too_small_to_judge_is_not_passed_over(tmp_path, compare):

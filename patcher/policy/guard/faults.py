@@ -4,15 +4,8 @@ import traceback
 from collections import Counter
 
 from ..log import logger
+from ..server.metrics import FALLBACKS
 
-CONSEQUENCES = {
-    "policy": "the policy failed, so vLLM's own scheduling takes over",
-    "stall": "the policy left prompts waiting that vLLM could start, so its own scheduling takes over",  # noqa: E501
-    "recorder": "the recorder failed, and is switched off",
-    "metrics": "the policy's metrics failed, and are switched off",
-    "live_profile": "a live profile could not be applied, and is ignored until it changes",
-    "front_end": "reading a request's targets failed, so it is served without them",
-}
 MARK = "vllm-prefill fell back"
 # These name code. Any other error's message might quote a request.
 _SAFE_TO_QUOTE = (AttributeError, ImportError, NameError, TypeError)
@@ -39,7 +32,7 @@ class Faults:
                 "%s: %s. Please report this. Settings: %s\n"
                 "Traceback (most recent call last):\n%s%s%s",
                 MARK,
-                CONSEQUENCES[cause],
+                FALLBACKS[cause],
                 self.settings,
                 "".join(traceback.format_tb(error.__traceback__)),
                 type(error).__name__,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from ..server.api_verdict import ACCEPTED, DECIDED_BY
@@ -25,11 +25,8 @@ def add_request(method: Method) -> Method:
     def guarded(scheduler: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         guard = scheduler.prefill_guard
         guard.between_steps()
-        is_new = request.request_id not in scheduler.requests
-        if is_new and guard.refuses(request):
+        if request.request_id not in scheduler.requests and not guard.arrived(request):
             return None
-        if is_new:
-            guard.record("arrived", request)
         return method(scheduler, request, *args, **kwargs)
 
     return guarded
@@ -39,7 +36,7 @@ def schedule(method: Method) -> Method:
     @wraps(method)
     def guarded(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         guard, step = scheduler.prefill_guard, scheduler.prefill_policy
-        if guard.control.live or (step and not step.policy):
+        if guard.control.live or guard.trial or (step and not step.policy):
             guard.between_steps()
             step = scheduler.prefill_policy
         output = method(scheduler, *args, **kwargs)
@@ -47,6 +44,8 @@ def schedule(method: Method) -> Method:
             step.end_step(output)
             if not step.policy:
                 guard.between_steps()
+        if guard.outcomes:
+            guard.count("scheduled", output, step and step.policy)
         if guard.recorder:
             guard.record("scheduled", output)
         return output
@@ -61,6 +60,7 @@ def update_from_output(method: Method) -> Method:
             step.call(lambda policy: policy.step_done(scheduler_output))
             if not step.policy:
                 scheduler.prefill_guard.between_steps()
+        scheduler.prefill_guard.count("step_done", scheduler_output)
         outputs = method(scheduler, scheduler_output, *args, **kwargs)
         scheduler.prefill_guard.record("step_done", scheduler_output)
         return outputs
@@ -90,8 +90,28 @@ def make_stats(method: Method) -> Method:
 def shutdown(method: Method) -> Method:
     @wraps(method)
     def guarded(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        scheduler.prefill_guard.record("close")
+        scheduler.prefill_guard.close()
         return method(scheduler, *args, **kwargs)
+
+    return guarded
+
+
+def before_idling(method: Method) -> Method:
+    """An idle engine takes no step, so a changed live profile wakes it and is answered here."""
+
+    @wraps(method)
+    def guarded(core: Any, *args: Any, **kwargs: Any) -> Any:
+        guard = getattr(core.scheduler, "prefill_guard", None)
+        if guard and (live := guard.control.live):
+            from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
+
+            wake_up = (EngineCoreRequestType.WAKEUP, None)
+            live.file.on_change = partial(core.input_queue.put_nowait, wake_up)
+            if live.has_changed:
+                guard.between_steps()
+                if stats := core.scheduler.make_stats():
+                    core.output_queue.put_nowait((0, EngineCoreOutputs(scheduler_stats=stats)))
+        return method(core, *args, **kwargs)
 
     return guarded
 

@@ -28,9 +28,10 @@ class RotatingFiles:
         if path and self._size + len(lines) <= FILE_BYTES:
             # Opened each time, as the folder may be moved or emptied under a running server.
             with suppress(FileNotFoundError):
-                _write(path, os.O_APPEND, lines)
-                self._path, self._size = path, self._size + len(lines)
-                return
+                if path.stat().st_size == self._size:  # A truncated file has lost its header.
+                    _write(path, os.O_APPEND, lines)
+                    self._path, self._size = path, self._size + len(lines)
+                    return
         self._path = self._start_file(self._header + lines)
         self._size = len(self._header) + len(lines)
 

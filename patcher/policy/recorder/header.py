@@ -29,7 +29,7 @@ def secret() -> bytes:
     return os.fsencode(os.environ[SECRET_VARIABLE])
 
 
-def describe(scheduler: Any, hash_block_size: int) -> dict[str, Any]:
+def describe(scheduler: Any, knobs: dict[str, object]) -> dict[str, Any]:
     config = scheduler.vllm_config
     cache, parallel, model = config.cache_config, config.parallel_config, config.model_config
     kv_tokens = cache.kv_cache_size_tokens or cache.num_gpu_blocks * scheduler.block_size
@@ -50,24 +50,25 @@ def describe(scheduler: Any, hash_block_size: int) -> dict[str, Any]:
         "kv_tokens": kv_tokens,
         "kv_bytes_per_token": _kv_bytes(scheduler) * parallel.world_size // max(1, kv_tokens),
         "block_size": scheduler.block_size,
-        "hash_block_size": hash_block_size,
+        "hash_block_size": scheduler.kv_cache_manager.block_pool.hash_block_size,
         "hybrid": bool(scheduler.need_mamba_block_aligned_split),
         "async_scheduling": bool(config.scheduler_config.async_scheduling),
         "scheduling_policy": config.scheduler_config.policy,
         "stock_defaults": [int(each) for each in defaults.split()] if defaults else None,
         "unmodelled": [name for name, is_on in unmodelled.items() if is_on],
-        "knobs": knobs_in_force(scheduler),
+        "knobs": knobs,
     }
 
 
-def knobs_in_force(scheduler: Any) -> dict[str, object]:
-    """By their names in a profile."""
+def knobs_in_force(scheduler: Any, limits: dict[str, int]) -> dict[str, object]:
+    """By their names in a profile. `limits` are those that a live profile has lowered."""
     config = scheduler.scheduler_config
     policy = policy_name(config)
     threshold = config.long_prompt_tokens or config.long_prefill_token_threshold
     knobs = {
         "max_num_batched_tokens": config.max_num_batched_tokens,
         "max_num_seqs": config.max_num_seqs,
+        **limits,
         "long_prefill_token_threshold": None if policy == "adaptive" else threshold,
         "kv_offload_gib": scheduler.vllm_config.cache_config.kv_offloading_size,
         "prefill_policy": None if policy == "stock" else policy,

@@ -1,15 +1,17 @@
 """What the guard calls. It only takes notes; the writer's thread does the rest."""
 
-import time
 import weakref
-from collections import deque
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
 from ..log import logger
-from .header import describe, knobs_in_force, secret
-from .notes import Notes
+from ..step.in_flight import InFlight
+from ..values import weights_by_name
+from .header import describe, secret
+from .layout import gap_bin
+from .notes import Notes, Record
 from .writer import Writer
 
 LOST_RECORDS = "lost_trace_records"
@@ -18,16 +20,19 @@ _STEPS_PER_RUN = 32
 _RUN_INTERVAL_S = 10.0
 # Runs that were not taken are saved up, so that a short recording has every step.
 _SAVED_UP_S = 64 * _RUN_INTERVAL_S
-_MOST_IN_FLIGHT = 64
+
+Clock = Callable[[], float]
 
 
-def build_recorder(scheduler: Any, on_failure: Callable[[Exception], None]) -> "Recorder | None":
-    if not scheduler.scheduler_config.record_trace:
-        return None
+def build_recorder(
+    scheduler: Any,
+    knobs: dict[str, object],
+    clocks: tuple[Clock, Clock],
+    on_failure: Callable[[Exception], None],
+) -> "Recorder":
     folder = Path(scheduler.scheduler_config.record_trace).absolute()
-    hash_block_size = scheduler.kv_cache_manager.block_pool.hash_block_size
-    writer = Writer(folder, describe(scheduler, hash_block_size), secret(), logger)
-    recorder = Recorder(scheduler, hash_block_size, writer)
+    writer = Writer(folder, describe(scheduler, knobs), secret(), logger)
+    recorder = Recorder(scheduler, writer, *clocks)
     weakref.finalize(recorder, writer.stop)
     writer.start(on_failure)
     logger.info("vllm-prefill: recording the traffic's shape in %s", folder)
@@ -35,26 +40,29 @@ def build_recorder(scheduler: Any, on_failure: Callable[[Exception], None]) -> "
 
 
 class Recorder:
-    def __init__(self, scheduler: Any, hash_block_size: int, writer: Writer) -> None:
+    def __init__(self, scheduler: Any, writer: Writer, clock: Clock, wall_clock: Clock) -> None:
         self.writer = writer
-        self.clock: Callable[[], float] = time.monotonic
+        self.clock, self._wall_clock = clock, wall_clock
+        # While a trial wants them: the gaps between tokens, by `gap_bin`.
+        self.gaps: Counter[int] | None = None
         self._scheduler = scheduler
         self._requests = scheduler.requests
         self._decode_tokens = 1 + scheduler.num_spec_tokens
-        self._block_tokens = hash_block_size
+        self._block_tokens = scheduler.kv_cache_manager.block_pool.hash_block_size
+        self._tenants = self._named_tenants()
         self._notes: dict[str, Notes] = {}
         self._prefilling: list[Notes] = []
         self._next_run = float("-inf")
         self._steps_wanted = 0
-        self._in_flight: deque[tuple[object, float, list[Any]]] = deque(maxlen=_MOST_IN_FLIGHT)
+        # Of a step: its shape if it is sampled, and its decodes if gaps are counted.
+        self._in_flight: InFlight[tuple[list[Any] | None, int]] = InFlight()
         self._steps: list[list[Any]] = []
-        self._last_done = float("-inf")
         self._reported_lost = 0
 
     def arrived(self, request: Any) -> None:
         now = self.clock()
         # The API server stamps a request by the wall clock, before it tokenizes.
-        arrived = now - max(0.0, time.time() - request.arrival_time)
+        arrived = now - max(0.0, self._wall_clock() - request.arrival_time)
         self._notes[request.request_id] = Notes(request, arrived, now)
 
     def scheduled(self, output: Any) -> None:
@@ -64,8 +72,12 @@ class Recorder:
             if notes and notes.scheduled is None:
                 notes.scheduled, notes.cached_tokens = now, new.num_computed_tokens
                 self._prefilling.append(notes)
-        if (self._steps_wanted or now >= self._next_run) and output.num_scheduled_tokens:
-            self._sample(output, now)
+        if tokens := output.num_scheduled_tokens:
+            is_sampled = self._steps_wanted or now >= self._next_run
+            shape = self._sample(tokens, now) if is_sampled else None
+            sizes = () if self.gaps is None else tokens.values()
+            decodes = sum(map(self._decode_tokens.__ge__, sizes))
+            self._in_flight.start(output, (shape, decodes), now)
 
     def step_done(self, output: Any) -> None:
         now = self.clock()
@@ -78,13 +90,21 @@ class Recorder:
                     notes.first_token = now
                 else:
                     self._prefilling.append(notes)
-        if self._in_flight:
-            self._time_step(output, now)
-        self._last_done = now
+        since_s = now - self._in_flight.last_done
+        if not (timed := self._in_flight.finish(output, now)):
+            return
+        (shape, decodes), _, seconds = timed
+        if decodes and self.gaps is not None:
+            # With the time to schedule the step, but not an idle gap before a one-token prompt.
+            self.gaps[gap_bin(min(since_s, 2 * seconds))] += decodes
+        if shape:
+            self._steps.append([int(seconds * 1e6), *shape])
+        if not (shape and self._requests) or len(self._steps) >= _STEPS_PER_RUN:
+            self._end_run()
 
     def finished(self, request: Any, refused: bool = False) -> None:
         if notes := self._notes.pop(request.request_id, None):
-            notes.end(self.clock(), self._block_tokens, refused=refused)
+            notes.end(self.clock(), self._block_tokens, self._tenants, refused=refused)
             self.writer.put(notes.as_record)
 
     def refused(self, request: Any) -> None:
@@ -92,11 +112,19 @@ class Recorder:
         self.arrived(request)
         self.finished(request, refused=True)
 
-    def knobs_changed(self) -> None:
+    def stop_sampling_steps(self) -> None:
+        self._next_run = float("inf")
+
+    def note(self, record: Record) -> None:
+        self.writer.put(record.copy)
+
+    def knobs_changed(self, knobs: dict[str, object]) -> None:
         """What follows goes to a new file, whose header has the new knobs."""
         self._end_run()
-        budget = {"max_num_batched_tokens": self._scheduler.max_num_scheduled_tokens}
-        self.writer.change_header(knobs=knobs_in_force(self._scheduler) | budget)
+        self.writer.change_header(knobs=knobs)
+        # A policy without tenants drops their knobs, but the front end goes on naming them.
+        if (named := self._named_tenants()) is not None:
+            self._tenants = named
 
     def take_metrics(self) -> dict[str, float]:
         before, self._reported_lost = self._reported_lost, self.writer.lost
@@ -106,34 +134,27 @@ class Recorder:
         self._end_run()
         self.writer.close()
 
-    def _sample(self, output: Any, now: float) -> None:
+    def _named_tenants(self) -> Container[str] | None:
+        knobs = self._scheduler.scheduler_config
+        if not knobs.tenant_header:
+            return None
+        return weights_by_name(knobs.tenant_weights) if knobs.tenant_weights else ()
+
+    def _sample(self, scheduled: dict[str, int], now: float) -> list[Any]:
         if not self._steps_wanted:
             self._steps_wanted = _STEPS_PER_RUN
             self._next_run = max(self._next_run, now - _SAVED_UP_S) + _RUN_INTERVAL_S
         self._steps_wanted -= 1
         decodes, chunks = [], []
-        for request_id, tokens in output.num_scheduled_tokens.items():
+        for request_id, tokens in scheduled.items():
             context = self._requests[request_id].num_computed_tokens - tokens
             if tokens <= self._decode_tokens:
                 decodes.append(context)
             else:
                 chunks.append((tokens, context))
-        shape = [len(decodes), sum(decodes), max(decodes, default=0), chunks]
-        self._in_flight.append((output, now, shape))
-
-    def _time_step(self, output: Any, now: float) -> None:
-        if not any(step is output for step, _, _ in self._in_flight):
-            return
-        while (entry := self._in_flight.popleft())[0] is not output:
-            pass  # Its output never came.
-        _, scheduled, shape = entry
-        # A queued step began when the last one ended; after an idle gap, when scheduled.
-        self._steps.append([int((now - max(scheduled, self._last_done)) * 1e6), *shape])
-        goes_on = self._requests and (self._steps_wanted or self._in_flight)
-        if not goes_on or len(self._steps) >= _STEPS_PER_RUN:
-            self._end_run()
+        return [len(decodes), sum(decodes), max(decodes, default=0), chunks]
 
     def _end_run(self) -> None:
         if self._steps:
-            self.writer.put({"steps": self._steps}.copy)
+            self.note({"steps": self._steps})
             self._steps = []

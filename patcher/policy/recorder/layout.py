@@ -1,16 +1,50 @@
 """What the writer and the reader of a recording agree on.
 
-A file is JSON lines: a header, then requests and runs of steps. Times are microseconds.
+A file is JSON lines: a header, then requests and runs of steps, whose times are microseconds.
+Format 2 added a trial's blocks and events, in seconds since 1970, and optional fields of a request.
 """
 
+import math
+from collections.abc import Mapping
 from functools import lru_cache
 
 KIND = "vllm-prefill recording"
-FORMAT = 1
+FORMAT = 2
 FILE_PATTERN = "recording-*.jsonl"
 ID_BYTES = 6
 FINEST_TOKENS = 64
 _IDS_PER_DOUBLING = 4
+# What the time to a request's first token can go to.
+SPENT_ON = {
+    "own": "its own work",
+    "others": "other prompts",
+    "kv_room": "KV room",
+    "sequence": "a sequence",
+    "hold": "a hold",
+}
+# A block counts the gaps between tokens in bins, each about 2% wider than the last.
+GAP_BINS_PER_DOUBLING = 32
+
+
+def gap_bin(seconds: float) -> int:
+    """Bin 0 is a microsecond."""
+    return round(GAP_BINS_PER_DOUBLING * math.log2(max(1.0, seconds * 1e6)))
+
+
+def counted_part(start: float, seconds: float) -> tuple[float, float]:
+    """Of a trial's block. The last one's queue clears before it, and its own requests end after."""
+    return start + seconds / 4, start + 3 * seconds / 4
+
+
+def with_the_rest(spent: Mapping[str, float], seconds: float) -> dict[str, float]:
+    """The parts that are not zero. What no other part explains went to other requests."""
+    parts = {**spent, "others": max(0.0, seconds - sum(spent.values()))}
+    return {name: part for name, part in parts.items() if part >= 1e-6}
+
+
+def split_text(spent_s: Mapping[str, float]) -> str:
+    largest_first = sorted(spent_s, key=spent_s.__getitem__, reverse=True)
+    return ", ".join(f"{SPENT_ON[name]} {spent_s[name]:.2f} s" for name in largest_first)
 
 
 def named_blocks(blocks: int, cached_blocks: int, block_tokens: int) -> tuple[int, ...]:

@@ -1,9 +1,11 @@
 """What is noted of one request, and its line in the recording."""
 
+from collections.abc import Container
 from functools import cache
 from typing import Any
 
-from .layout import named_blocks
+from .layout import named_blocks, with_the_rest
+from .tenants import shown_tenant
 
 Record = dict[str, Any]
 
@@ -30,7 +32,9 @@ class Notes:
         self.first_token: float | None = None
         self.cached_tokens = 0
 
-    def end(self, now: float, block_tokens: int, *, refused: bool) -> None:
+    def end(
+        self, now: float, block_tokens: int, tenants: Container[str] | None, *, refused: bool
+    ) -> None:
         """Lets go of the request, whose tokens and images must not wait for a slow disk."""
         request, self.request = self.request, None
         hashes = request.block_hashes
@@ -46,6 +50,9 @@ class Notes:
             request.priority,
             request.num_preemptions,
             request.sampling_params and request.sampling_params.extra_args,
+            tenants,
+            getattr(request, "prefill_spent", None),
+            getattr(request, "skip_reading_prefix_cache", False),
             blocks,
             [hashes[count - 1] for count in named],
         )
@@ -53,7 +60,8 @@ class Notes:
     def as_record(self) -> Record:
         """Called by the writer, which keys the prefix ids."""
         (ended, status, arrival_time, prompt_tokens, output_tokens, max_tokens, priority,
-         preemptions, extra_args, blocks, hashes) = self._ending  # fmt: skip
+         preemptions, extra_args, tenants, spent, skips_cache, blocks, hashes
+         ) = self._ending  # fmt: skip
         outcome = _outcome(status)
         arrived = self._arrived
         record = {
@@ -77,6 +85,13 @@ class Notes:
             record["priority"] = priority
         if preemptions:
             record["preemptions"] = preemptions
+        if skips_cache:
+            record["skips_cache"] = True
+        if spent:
+            parts = with_the_rest(spent, (self.first_token or ended) - arrived)
+            record["spent"] = {name: int(seconds * 1e6) for name, seconds in parts.items()}
+        if tenant := shown_tenant(extra_args, tenants):
+            record["tenant"] = tenant
         return record | _class_of(extra_args) if extra_args else record
 
 

@@ -12,6 +12,7 @@ import msgspec
 from .files import RotatingFiles
 from .layout import ID_BYTES
 from .notes import Record
+from .peers import Peers
 
 MakeRecord = Callable[[], Record]
 
@@ -25,6 +26,7 @@ _RECORDS_PER_WRITE = 32
 class Writer:
     def __init__(self, folder: Path, header: Record, secret: bytes, logger: Logger) -> None:
         self._folder, self._header, self._logger = folder, header, logger
+        self.peers = Peers(folder, header["engine"])
         self._encode = msgspec.json.Encoder().encode_lines
         self._files = RotatingFiles(folder, self._encode([header]))
         key = hashlib.blake2s(secret).digest()
@@ -86,7 +88,10 @@ class Writer:
         try:
             while not self._stop.wait(_INTERVAL_S):
                 self.flush()
+                self.peers.exchange()
             self.flush()
+            self.peers.wish = None
+            self.peers.exchange()
         except Exception as error:
             self._on_failure(error)
 

@@ -2,25 +2,31 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from ..adaptive.step_time import StepTimeModel
 from ..config import Config, policy_name
-from ..features.full import FullAdaptive
 from ..log import logger
+from ..recorder.header import knobs_in_force
 from ..recorder.hooks import Recorder
 from ..slots import Slots
 from ..step.planner import Planner
 from ..step.policy import PrefillPolicy
 from ..vllm_view.release import Release, Scheduler
 from .live import LiveProfile, Rejected
-from .outcomes import WithOutcomes
+from .outcomes import Outcomes
 from .settings import check_supported
+from .trial import Trial
+from .variants import adaptive_for
 
 
 class PrefillControl:
     def __init__(self, scheduler: Scheduler, on_failure: Callable[[Exception], None]) -> None:
         """`on_failure` hears of errors on the thread that watches the live profile."""
         self.live: LiveProfile | None = None
+        # It outlives a policy, so that one that comes back need not learn the machine again.
+        self.model: StepTimeModel | None = None
         self._scheduler = scheduler
         self._gains: Counter[str] = Counter()
         self._settings: dict[str, float] = {}
@@ -35,7 +41,10 @@ class PrefillControl:
 
     def apply_live_profile(self) -> bool:
         """Whether the knobs have changed."""
-        if self.live is None or not self.live.has_changed:
+        if self.live is None:
+            return False
+        self.live.drain()
+        if not self.live.has_changed:
             return False
         try:
             self.live.apply()
@@ -48,15 +57,32 @@ class PrefillControl:
 
     def announce(self) -> Config:
         config = Config.of(self._scheduler)
+        if self.live:
+            config = replace(config, max_num_seqs=self.live.limits["max_num_seqs"])
         if config.policy != policy_name(self._scheduler.scheduler_config):
             logger.warning("vllm-prefill: vLLM turned chunked prefill off, so no policy runs.")
         logger.info("vllm-prefill: %s", config.log_line())
+        if config.policy == "slots":
+            all_long = config.max_long_partial_prefills == config.max_num_partial_prefills
+            logger.info(
+                "vllm-prefill: the threshold only tells long prompts from short and never caps a "
+                "chunk%s.",
+                "; it does nothing here, as every slot may hold a long prompt" * all_long,
+            )
         self._settings = {f"setting/{name}": value for name, value in config.knobs().items()}
         return config
 
-    def reconfigures(self, policy: PrefillPolicy | None, config: Config) -> bool:
-        """Whether the running policy can take these knobs, and has."""
-        if policy and policy.planner.config.policy == config.policy:
+    def forget_trial(self) -> None:
+        """So that no later change of the knobs starts it again."""
+        self._scheduler.scheduler_config.prefill_trial_minutes = None
+        self._settings["setting/trial_minutes"] = 0
+
+    def recorded_knobs(self) -> dict[str, object]:
+        return knobs_in_force(self._scheduler, self.live.limits if self.live else {})
+
+    def reconfigures(self, policy: PrefillPolicy | None, config: Config | None) -> bool:
+        """Whether the running policy can take these knobs, and has. None asks for stock."""
+        if policy and config and policy.planner.config.policy == config.policy:
             policy.reconfigure(config)
             return True
         if policy:
@@ -72,26 +98,25 @@ class PrefillControl:
             # prompt of exactly the model length would then never get its last token.
             scheduler.num_sampled_tokens_per_step = 0
         release = Release(scheduler)
-        return WithOutcomes(scheduler, release, self._planner(release, config), clock)
+        return PrefillPolicy(scheduler, release, self._planner(release, config), clock)
 
     def take_metrics(
-        self, policy: PrefillPolicy | None, recorder: Recorder | None
+        self, policy: PrefillPolicy | None, *parts: Recorder | Outcomes | Trial | None
     ) -> dict[str, float]:
         if not self.is_in_use:
             return {}
         report, self._settings = self._settings | self._gains, {}
+        # Added, as the policy before this one may have left gains in the same series.
+        for name, value in policy.take_metrics().items() if policy else ():
+            report[name] = value + self._gains[name]
         self._gains.clear()
-        if policy:
-            report |= policy.take_metrics()
-        return report | recorder.take_metrics() if recorder else report
+        for part in filter(None, parts):
+            report |= part.take_metrics()
+        return report
 
     def _planner(self, release: Release, config: Config) -> Planner:
-        if config.policy == "adaptive":
-            return FullAdaptive(self._scheduler, release, config)
-        all_long = config.max_long_partial_prefills == config.max_num_partial_prefills
-        logger.info(
-            "vllm-prefill: the threshold only tells long prompts from short and never caps a "
-            "chunk%s.",
-            "; it does nothing here, as every slot may hold a long prompt" * all_long,
-        )
-        return Slots(config)
+        if config.policy == "slots":
+            return Slots(config)
+        self.model = self.model or StepTimeModel(config.max_num_batched_tokens)
+        self.model.budget = config.max_num_batched_tokens
+        return adaptive_for(self._scheduler)(self._scheduler, release, config, self.model)

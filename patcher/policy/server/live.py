@@ -5,11 +5,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..knobs import off_values
+from ..knobs import TRIAL, off_values
 from ..values import Value
-from ..vllm_view.release import Scheduler
+from ..vllm_view.release import Scheduler, limit_sequences
 from .live_file import LiveFile, parse
 from .settings import THRESHOLD, check_supported, settle
+
+BUDGET, SEQUENCES = "max_num_batched_tokens", "max_num_seqs"
 
 
 class Rejected(ValueError):
@@ -26,11 +28,22 @@ class LiveProfile:
         self._at_start = {name: getattr(knobs, name) for name in off_values("slots", "adaptive")}
         self._at_start[THRESHOLD] = knobs.long_prompt_tokens or getattr(knobs, THRESHOLD)
         self._largest_step = scheduler.max_num_scheduled_tokens
-        self._fixed = {
-            "max_num_seqs": knobs.max_num_seqs,
+        self._most_running = getattr(knobs, "max_num_active_seqs", None) or knobs.max_num_seqs
+        # The workers were built for these. They can do with less.
+        self._most = {
+            BUDGET: knobs.max_num_batched_tokens,
+            SEQUENCES: knobs.max_num_seqs,
             "max_cudagraph_capture_size": config.compilation_config.max_cudagraph_capture_size,
-            "kv_offload_gib": config.cache_config.kv_offloading_size or 0,
         }
+        self._fixed = {
+            "kv_offload_gib": config.cache_config.kv_offloading_size or 0,
+            # The front end reads it once. With another here, a request's body would be believed.
+            "tenant_header": (knobs.tenant_header or "").lower() or None,
+        }
+        # The budget and the sequence count in force. The workers' configuration keeps its own.
+        self.limits: dict[str, int] = {}
+        self._is_draining = False
+        self._trial_key: dict[str, Value | None] = {}
 
     @property
     def has_changed(self) -> bool:
@@ -47,35 +60,55 @@ class LiveProfile:
             if must_look_whole and isinstance(content, bytes):
                 _check_whole(content)
             values = parse(content)
-            budget = self._step_budget(values)
-            knobs = self._knobs(values)
+            limits = self._limits(values)
+            trial_key = {TRIAL.name: values.pop(TRIAL.name)} if TRIAL.name in values else {}
+            # Only a change of the key starts or ends a trial, so one that is over stays over.
+            trial = (
+                {TRIAL.argument: trial_key.get(TRIAL.name)} if trial_key != self._trial_key else {}
+            )
+            # A trial in progress must not stand in the way of a change, which ends it.
+            knobs = self._knobs(values | ({TRIAL.argument: None} if self.limits else {}) | trial)
         except ValueError as why:
             raise Rejected(f"the live profile {self._path} {str(why).rstrip('.')}.") from None
         changed = {name: getattr(knobs, name) for name in (*self._at_start, "long_prompt_tokens")}
-        vars(self._scheduler.scheduler_config).update(changed)
-        self._scheduler.max_num_scheduled_tokens = budget
+        vars(self._scheduler.scheduler_config).update(changed | trial)
+        self._scheduler.max_num_scheduled_tokens = min(limits[BUDGET], self._largest_step)
+        self.limits, self._trial_key, self._is_draining = limits, trial_key, True
+        self.drain()
 
-    def _step_budget(self, values: dict[str, Value]) -> int:
+    def drain(self) -> None:
+        """Before each step. A lower sequence count preempts nobody: it falls as requests end."""
+        if self._is_draining:
+            wanted = min(self.limits[SEQUENCES], self._most_running)
+            running = len(self._scheduler.running)
+            limit_sequences(self._scheduler, max(wanted, running))
+            self._is_draining = running > wanted
+
+    def _limits(self, values: dict[str, Any]) -> dict[str, int]:
         for name, value in self._fixed.items():
             if values.pop(name, value) != value:
-                raise ValueError(f"changes {name} from {value}, which needs a restart")
+                raise ValueError(f"changes {name} from {value or 'unset'}, which needs a restart")
+        given = {name: values.pop(name) for name in self._most if name in values}
+        for name, value in given.items():
+            if value > (most := self._most[name] or value):  # Without graphs, any size will do.
+                raise ValueError(f"raises {name} above {most}, which needs a restart")
         scheduler = self._scheduler
-        at_start: int = scheduler.scheduler_config.max_num_batched_tokens
-        budget = int(values.pop("max_num_batched_tokens", at_start))
-        if budget > at_start:
-            raise ValueError(
-                f"raises max_num_batched_tokens above {at_start}, which needs a restart"
-            )
-        if budget < (least := min(at_start, _least_budget(scheduler))):
-            raise ValueError(
-                f"sets max_num_batched_tokens below {least}, the least that works here"
-            )
-        return min(budget, self._largest_step)
+        budget, sequences = (given.get(name, self._most[name]) for name in (BUDGET, SEQUENCES))
+        if budget < self._most[BUDGET]:
+            if SEQUENCES not in given:  # As at start-up, the count falls to what the budget holds.
+                fits = (budget - _chunk_alignment(scheduler)) // (1 + scheduler.num_spec_tokens)
+                sequences = max(1, min(sequences, fits))
+            if budget < (least := _least_budget(scheduler, sequences)):
+                least = min(least, self._most[BUDGET])
+                raise ValueError(f"sets {BUDGET} below {least}, the least that works here")
+        return {BUDGET: budget, SEQUENCES: sequences}
 
-    def _knobs(self, values: dict[str, Value]) -> Any:
+    def _knobs(self, values: dict[str, Any]) -> Any:
         """The start-up knobs of the policy that the file does not choose are dropped."""
         merged = dict(self._at_start)
-        policy = values.get("prefill_policy") or ("adaptive" if "target_itl_ms" in values else None)
+        policy = values.get("prefill_policy") or (
+            "adaptive" if values.get("target_itl_ms") else None
+        )
         slots = values.get("max_num_partial_prefills")
         if policy == "adaptive":
             merged |= off_values("slots") | {THRESHOLD: 0, "prefill_policy": policy}
@@ -106,12 +139,15 @@ def _check_whole(content: bytes) -> None:
         raise ValueError("is empty or does not end with a line break, so it may be half-written")
 
 
-def _least_budget(scheduler: Scheduler) -> int:
+def _least_budget(scheduler: Scheduler, sequences: int) -> int:
     """Every sequence's decode must fit in a step, and so must whatever cannot be split."""
     knobs = scheduler.scheduler_config
     if knobs.disable_chunked_mm_input or not knobs.enable_chunked_prefill:
         return int(knobs.max_num_batched_tokens)
-    block = scheduler.cache_config.block_size if scheduler.need_mamba_block_aligned_split else 0
-    decodes = knobs.max_num_seqs * (1 + scheduler.num_spec_tokens)
-    alignment = getattr(scheduler, "prefill_chunk_alignment", 1)
-    return int(max(block, decodes + alignment * (alignment > 1)))
+    block: int = scheduler.cache_config.block_size * scheduler.need_mamba_block_aligned_split
+    return max(block, sequences * (1 + scheduler.num_spec_tokens) + _chunk_alignment(scheduler))
+
+
+def _chunk_alignment(scheduler: Scheduler) -> int:
+    alignment: int = getattr(scheduler, "prefill_chunk_alignment", 1)
+    return alignment if alignment > 1 else 0

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import yaml
 
-from ..knobs import KNOBS
+from ..knobs import LIVE_KNOBS
 from ..values import Value, clean, one_of
 
 _POLL_S = 0.5
 _LARGEST_FILE = 2**16
-PARSERS = {"format": one_of("1")} | {knob.name: knob.parser for knob in KNOBS}
+PARSERS = {"format": one_of("1")} | {knob.name: knob.parser for knob in LIVE_KNOBS}
+# `off` or 0 takes back what the server was started with.
+_REMOVABLE = {knob.name for knob in LIVE_KNOBS if knob.type and knob.off is None}
 
 
 class LiveFile:
@@ -21,6 +23,8 @@ class LiveFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        # Called on the polling thread.
+        self.on_change: Callable[[], object] = lambda: None
         # Its bytes, or why they could not be read, as two polls in a row found them.
         self.settled = self._last = self._read()
 
@@ -28,6 +32,7 @@ class LiveFile:
         found = self._read()
         if found == self._last and found != self.settled:
             self.settled = found
+            self.on_change()
         self._last = found
 
     def watch(self, on_failure: Callable[[Exception], None]) -> None:
@@ -52,7 +57,7 @@ def _poll_while_alive(reference: weakref.ref[LiveFile]) -> None:
         time.sleep(_POLL_S)
 
 
-def parse(content: bytes | str) -> dict[str, Value]:
+def parse(content: bytes | str) -> dict[str, Value | None]:
     """Raises ValueError with the rest of a sentence about the file."""
     if isinstance(content, str):
         raise ValueError(content)
@@ -64,7 +69,7 @@ def parse(content: bytes | str) -> dict[str, Value]:
         # The last two come from escapes that name no character.
         raise ValueError(f"is not valid YAML: {' '.join(str(error).split())}") from None
     pairs = root.value if isinstance(root, yaml.MappingNode) else [(root, root)] if root else []
-    values: dict[str, Value] = {}
+    values: dict[str, Value | None] = {}
     for key, value in pairs:
         if key is value or not (isinstance(key.value, str) and isinstance(value.value, str)):
             raise ValueError("must hold `knob: value` lines")
@@ -73,7 +78,9 @@ def parse(content: bytes | str) -> dict[str, Value]:
             raise ValueError(f"has the unknown key {name!r}")
         if name in values:
             raise ValueError(f"sets {name} twice")
-        if value.value not in ("", "~", "null"):
+        if name in _REMOVABLE and clean(value.value).lower() in ("off", "0"):
+            values[name] = None
+        elif value.value not in ("", "~", "null"):
             try:
                 values[name] = PARSERS[name](clean(value.value))
             except ValueError as expected:

@@ -1,8 +1,8 @@
 """The policy's series on vLLM's /metrics.
 
 Plain data crosses from the scheduler's process to the API server's, which owns the registry.
-A report's key is a series' name and then its label values, joined by slashes. No label value
-is ever a client's text.
+A report's key is a series' name and then its label values, joined by slashes. Only the last may
+hold one itself, and none is ever a client's text.
 """
 
 import itertools
@@ -17,6 +17,16 @@ PROMPT_LENGTHS = (512, 2048, 8192, 32768, math.inf)
 _TTFT_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
 _CLASSES = ("default", "flex")
 _REASONS = frozenset(Reason)
+# Each cause of a fallback, and what the log says of it.
+FALLBACKS = {
+    "policy": "the policy failed, so vLLM's own scheduling takes over",
+    "stall": "the policy left prompts waiting that vLLM could start, so its own scheduling takes over",  # noqa: E501
+    "recorder": "the recorder failed, and is switched off",
+    "metrics": "the policy's metrics failed, and are switched off",
+    "live_profile": "a live profile could not be applied, and is ignored until it changes",
+    "trial": "the trial failed, and is ended",
+    "front_end": "reading a request's targets failed, so it is served without them",
+}
 
 
 class Series(NamedTuple):
@@ -25,11 +35,15 @@ class Series(NamedTuple):
     labels: dict[str, tuple[str, ...]] = {}  # noqa: RUF012 - never changed
 
 
-GAUGES = {
+_OF_A_POLICY = {
     "slots_in_use": Series("Requests that the last step left part-way through their prompt."),
     "long_slots_in_use": Series("How many of those are long (slots policy)."),
     "backlog_seconds": Series("The time that the prompts in hand need, flex work apart."),
     "held_requests": Series("Cold prompts that are held back for cached sessions."),
+}
+GAUGES = _OF_A_POLICY | {
+    "trial_progress": Series("The share of the last trial's minutes that are done."),
+    "trial_block_seconds": Series("The length of the trial's blocks, 0 unless arms alternate."),
     "active": Series("1 for the policy in force.", {"policy": ()}),
     "setting": Series("The knobs in force, 0 if unset.", {"name": ()}),
 }
@@ -54,8 +68,11 @@ COUNTERS = {
     "refusals": Series("Requests refused for overload.", {"class": _CLASSES}),
     "live_changes": Series("Changes of the live profile.", {"outcome": ("applied", "rejected")}),
     "fallbacks": Series(
-        "Times that a part failed and was switched off.",
-        {"cause": ("policy", "stall", "recorder", "metrics", "live_profile", "front_end")},
+        "Times that a part failed and was switched off.", {"cause": tuple(FALLBACKS)}
+    ),
+    "tenant_work_seconds": Series(
+        "Modelled work done for each tenant in the weights, and under * for the rest.",
+        {"tenant": ()},
     ),
     "lost_trace_records": Series("Records that the recorder could not write."),
 }
@@ -65,7 +82,7 @@ HISTOGRAMS = {
     ),
 }
 
-AT_REST = {name: 0.0 for name, series in GAUGES.items() if not series.labels}
+AT_REST = dict.fromkeys(_OF_A_POLICY, 0.0)
 UNDER_STOCK = {f"active/{name}": float(name == "stock") for name in POLICIES}
 
 
@@ -100,6 +117,7 @@ class PolicyMetrics:
             if name in self._gauges:
                 self._gauges[name].labels(*own, *labels).set(value)
             elif name in self._counters:
+                labels = key.split("/", len(COUNTERS[name].labels))[1:] or labels
                 self._counters[name].labels(*own, *labels).inc(value)
             else:  # the last part only tells observations apart
                 self._histograms[name].labels(*own, *labels[:-1]).observe(value)

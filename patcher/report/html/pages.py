@@ -13,6 +13,7 @@ from patcher.report.html.timeline import timeline_figure
 from patcher.report.html.traffic import arrivals_figure, lengths_figure
 from patcher.report.reproduction_text import reproduction_rows, reproduction_warnings
 from patcher.report.simulation_text import format_knobs
+from patcher.report.tenant_text import tenant_rows
 from patcher.report.trace_text import description_facts, spread_rows, trace_heading
 from patcher.report.tuning_text import contender_rows, verdict_lines
 from patcher.results import Summary, Targets
@@ -76,7 +77,7 @@ def runs_page(
     if len(tried) + sum(point is not None for point in points.values()) > 1:
         note = "No setting shown beats one on the line in both TTFT and ITL."
         sections.append(Section("Frontier", note, frontier_figure(points, tried)))
-    sections += [Section("Figures", table=comparison_rows(summaries)), *_traffic(trace)]
+    sections += [*_tables(summaries), *_traffic(trace)]
     lines = [*trace_heading(trace).splitlines(), *lines, *target_lines(summaries)]
     if times == "modelled" and not leading:
         lines += [f"{name}: {format_knobs(run.knobs)}" for name, run in runs.items()]
@@ -96,10 +97,17 @@ def compare_page(
     sections = [
         Section("Differences", table=difference_rows(differences, short_tokens)),
         *_request_sections(runs, times, targets),
-        Section("Figures", table=comparison_rows(summaries)),
+        *_tables(summaries),
     ]
-    lines, verdict = [*lines, *target_lines(summaries)], list(difference_verdict(differences))
+    lines = [*lines, *target_lines(summaries)]
+    verdict = list(difference_verdict(differences, *runs.values()))
     return render_page("Comparison of A and B", f"{times} times", lines, sections, verdict)
+
+
+def _tables(summaries: Mapping[str, Summary]) -> Iterator[Section]:
+    yield Section("Figures", table=comparison_rows(summaries))
+    if any(summary["tenants"] for summary in summaries.values()):
+        yield Section("Tenants", table=tenant_rows(summaries))
 
 
 def _request_sections(

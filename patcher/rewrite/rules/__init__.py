@@ -42,6 +42,7 @@ RULES: tuple[Rule, ...] = (
     prefill_graph.NEW_RUNNER,
     seeded_on_cpu.RULE,
     aborted_offload.RULE,
+    metrics.IDLE,
     refusals.SEND,
     refusals.RECEIVE,
     request_targets.HIDE,

@@ -1,10 +1,11 @@
-"""Carries the policy's counters from the scheduler to /metrics, through three files.
+"""Carries the policy's counters from the scheduler to /metrics, through four files.
 
 https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/v1/metrics/loggers.py
 """
 
 from patcher.rewrite.edits import (
     IMPORT_FRONT_END,
+    IMPORT_HOOKS,
     SCHEDULER,
     STAT_LOGGERS,
     STATS,
@@ -17,6 +18,7 @@ from patcher.rewrite.edits import (
 
 FEATURE = "metrics"
 MAKE_STATS = "Scheduler.make_stats"
+BEFORE_IDLING = "EngineCoreProc._notify_idle_state_callbacks"
 LOGGER_INIT = "PrometheusStatLogger.__init__"
 LOGGER_RECORD = "PrometheusStatLogger.record"
 
@@ -37,6 +39,19 @@ REPORT = Rule(
     file=SCHEDULER,
     edits=(wrap(MAKE_STATS, "prefill_hooks.make_stats"),),
     needs=(Contains(MAKE_STATS, "SchedulerStats(...)"),),
+)
+
+IDLE = Rule(
+    name="metrics-idle",
+    feature=FEATURE,
+    file="v1/engine/core.py",
+    edits=(IMPORT_HOOKS, wrap(BEFORE_IDLING, "prefill_hooks.before_idling")),
+    needs=(
+        Contains("EngineCoreProc._process_input_queue", "self._notify_idle_state_callbacks()"),
+        Contains("EngineCoreProc._handle_client_request", "EngineCoreRequestType.WAKEUP"),
+        Contains("EngineCoreProc._process_input_queue", "self.input_queue.get(...)"),
+        Contains("EngineCoreProc._process_engine_step", "self.output_queue.put_nowait(...)"),
+    ),
 )
 
 EXPORT = Rule(

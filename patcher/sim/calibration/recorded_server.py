@@ -7,7 +7,7 @@ from patcher.engine.shape import ModelShape
 from patcher.errors import UserError
 from patcher.knobs.resolve import resolve
 from patcher.knobs.settings import Settings
-from patcher.knobs.table import BUDGET, SEQUENCES
+from patcher.knobs.table import BUDGET, KV_OFFLOAD, SEQUENCES
 from patcher.rewrite.install import find_install
 from patcher.rewrite.releases import TESTED_RELEASES
 from patcher.sim.calibration.fit_steps import fit_steps
@@ -28,9 +28,20 @@ class RecordedServer:
 
     @property
     def settings(self) -> Settings:
-        """What only repeats vLLM's default is left unset."""
+        return self.settings_at(None)
+
+    def settings_at(self, arrival_us: int | None) -> Settings:
+        """In a trial they depend on the time. What only repeats vLLM's default is left unset."""
+        knobs, at = self.header.knobs, (arrival_us or 0) / 1e6
+        blocks = (b for header, b in self.recording.blocks if header.engine == self.header.engine)
+        if any(block.stock and block.at <= at < block.at + block.seconds for block in blocks):
+            knobs = {
+                k: v
+                for k, v in knobs.items()
+                if k in (BUDGET.name, SEQUENCES.name, KV_OFFLOAD.name)
+            }
         defaults = dict(zip((BUDGET.name, SEQUENCES.name), self.stock_defaults, strict=True))
-        return resolve({k: v for k, v in self.header.knobs.items() if v != defaults.get(k)}, {})
+        return resolve({k: v for k, v in knobs.items() if v != defaults.get(k)}, {})
 
     @property
     def engine_options(self) -> dict[str, object]:

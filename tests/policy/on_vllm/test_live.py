@@ -1,9 +1,13 @@
 """A live profile changes the knobs between steps, or changes nothing."""
 
+import queue
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from vllm._prefill.server.live_file import PARSERS, LiveFile
+from vllm.v1.engine.core import EngineCoreProc
 
 from patcher.engine.core import build_config
 from patcher.knobs.table import KNOBS
@@ -40,7 +44,7 @@ def in_force(server):
 
 
 def test_it_takes_the_keys_of_a_profile():
-    assert set(PARSERS) == {"format", *(knob.name for knob in KNOBS)}
+    assert set(PARSERS) == {"format", "trial_minutes", *(knob.name for knob in KNOBS)}
 
 
 def test_it_overrides_the_start_up_knobs_and_a_removed_key_restores_them(live, mode):
@@ -88,6 +92,68 @@ def test_a_lower_budget_and_stocks_threshold_apply(live):
     assert server.step() == {"a": 100, "b": 100, "c": 100}
 
 
+def test_a_target_from_start_up_can_be_taken_back(live):
+    server = live(**adaptive(), target_ttft_ms=900)
+    server.change("target_itl_ms: off\ntarget_ttft_ms: 0\n")
+    server.step()
+    config = server.policy.planner.config
+    assert (config.policy, config.target_itl_ms, config.target_ttft_ms) == ("adaptive", 0, 0)
+
+
+@pytest.mark.parametrize("knobs", [{}, adaptive()], ids=["stock", "adaptive"])
+@pytest.mark.parametrize("text", ["max_num_seqs: 4\n", "max_num_batched_tokens: 4\n"])
+def test_a_lower_sequence_count_is_reached_as_requests_end(live, knobs, text, mode):
+    server = live(**knobs, **mode)
+    for number in range(12):
+        server.submit(str(number), 8, output=10 + 3 * number)
+    for _ in range(4):
+        server.step()
+    for number in range(12, 24):
+        server.submit(str(number), 8, output=10)
+    server.change(text)
+    running = [len(server.scheduler.running)]
+    while server.scheduler.has_unfinished_requests():
+        server.step()
+        running.append(len(server.scheduler.running))
+        assert running[-1] <= max(4, running[-2])
+    assert (running[0], len(server.finished), server.preemptions()) == (12, 24, 0)
+    server.change("format: 1\n")
+    for number in range(24, 36):
+        server.submit(str(number), 8, output=10)
+    assert max(map(len, server.run())) == 12
+
+
+def test_every_shipped_profile_can_go_live(live):
+    server, paths = live(seqs=256), list((Path(__file__).parents[3] / "configs").glob("*.yaml"))
+    for path in paths:
+        server.change(path.read_text())
+        server.step()
+    assert server.guard.take_metrics()["live_changes/applied"] == len(paths) > 4
+
+
+def test_tenants_weights_change_but_not_their_header(live):
+    server = live(**adaptive(), tenant_header="X-Team", tenant_weights="a=3")
+    server.change("tenant_header: x-team\ntenant_weights: a=1,b/c=2\n")
+    server.step()
+    assert server.policy.planner.config.tenant_weights == {"a": 1, "b/c": 2}
+    server.change("tenant_header: off\n")
+    server.step()
+    assert server.guard.take_metrics()["live_changes/rejected"] == 1
+
+
+def test_an_idle_engine_is_woken_and_reports_the_change(live):
+    server = live(stats=True)
+    core = SimpleNamespace(scheduler=server.scheduler, _idle_state_callbacks=[])
+    core.input_queue, core.output_queue = queue.Queue(), queue.Queue()
+    EngineCoreProc._notify_idle_state_callbacks(core)
+    assert core.input_queue.empty() and core.output_queue.empty()
+    server.change("target_itl_ms: 30\n")
+    assert core.input_queue.get_nowait()[0].name == "WAKEUP"
+    EngineCoreProc._notify_idle_state_callbacks(core)
+    report = core.output_queue.get_nowait()[1].scheduler_stats.prefill_policy
+    assert (report["live_changes/applied"], report["active/adaptive"]) == (1, 1)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -101,9 +167,11 @@ def test_a_lower_budget_and_stocks_threshold_apply(live):
         ("- 30\n", "`knob: value` lines"),
         ("target_itl_ms: fast\n", "sets target_itl_ms to 'fast'"),
         ("target_itl_ms: 30\ntarget_itl: 30\n", "unknown key 'target_itl'"),
-        ("target_itl_ms: 30\nmax_num_seqs: 7\n", "max_num_seqs from 48, which needs a restart"),
+        ("target_itl_ms: 30\nmax_num_seqs: 49\n", "max_num_seqs above 48, which needs a restart"),
+        ("tenant_header: x-team\n", "tenant_header from unset, which needs a restart"),
+        ("trial_minutes: 10\n", "needs a folder to record in"),
         ("max_num_batched_tokens: 8K\n", "above 4096, which needs a restart"),
-        ("max_num_batched_tokens: 8\n", "below 48"),
+        ("max_num_batched_tokens: 8\nmax_num_seqs: 20\n", "below 20"),
         ("shed_late: on\n", "needs a --target-ttft-ms"),
         ("format: 2\n", "sets format to '2'"),
     ],

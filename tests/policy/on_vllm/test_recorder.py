@@ -13,9 +13,7 @@ from .harness import Server, adaptive, slots
 
 
 def recording_server(folder, **arguments):
-    server = Server(record_trace=str(folder), **arguments)
-    server.guard.recorder.clock = lambda: server.now
-    return server
+    return Server(record_trace=str(folder), **arguments)
 
 
 def recorded(server, folder):

@@ -1,0 +1,125 @@
+"""`compare` on made-up trials whose truth is known."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+
+from patcher.cli.main import main
+from patcher.policy.recorder.layout import gap_bin
+from patcher.results.trial import conclude
+from patcher.results.trial_evidence import KEPT_UP, Figure
+from tests.recording.samples import row, write
+from tests.report.pages import Page, in_browser
+
+START = 1_800_000_000 // 64 * 64
+KNOBS = {"prefill_policy": "adaptive", "target_ttft_ms": 1000}
+
+
+def records(pairs=20, short=1.0, long=1.0, noise=0.1, seed=0, **fields):
+    """The policy multiplies the TTFT of short and long prompts by these."""
+    rng = random.Random(seed)
+    yield {"trial": "started", "at": START, "minutes": 30}
+    for pair in range(pairs):
+        for at, is_stock in zip((0, 32), rng.sample((True, False), 2), strict=True):
+            start, load = START + 64 * pair + at, rng.lognormvariate(0, noise)
+            for second in range(32):
+                prompt, ttft_s, factor = (5000, 2, long) if second % 4 == 0 else (100, 0.5, short)
+                ttft_s *= load * (1 if is_stock else factor)
+                own = {name: value(second) for name, value in fields.items()}
+                yield row(start + second + 0.5, prompt, ttft_s, 0.02, **own)
+            yield {"stock": is_stock, "at": start, "seconds": 32, "gaps": [(gap_bin(0.02), 16)]}
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    def run(made, *arguments):
+        folder = write(tmp_path / "trace", made, knobs=KNOBS)
+        assert main(["compare", str(folder), *map(str, arguments)]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in arguments else " ".join(out.split())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("truth", "start", "payer"),
+    [
+        ({"short": 0.4}, "Better than stock: under adaptive, mean TTFT is -2", "nobody"),
+        ({"long": 2}, "Worse than stock", "all requests, long prompts."),
+        ({"short": 0.3, "long": 1.6}, "Mixed", "long prompts."),
+    ],
+)
+def test_the_verdict_says_who_pays(compare, truth, start, payer):
+    text = compare(records(**truth))
+    assert text.startswith(start) and payer in text.partition("Who pays: ")[2][:40]
+    assert "not stock tuned" in text and "still runs" in text
+
+
+def test_the_figures_are_those_of_the_blocks_middles(compare):
+    report = compare(records(short=0.4, noise=0), "--json")
+    figures = {(f["group"], f["metric"], f["statistic"]): f for f in report["figures"]}
+    short = figures["short", "ttft_ms", "mean"]
+    assert (short["stock"], short["policy"]) == pytest.approx((500, 200))
+    assert short["interval"][0] < 0.4 < short["interval"][1] < 0.42
+    assert figures["all", "itl_ms", "p99"]["stock"] == pytest.approx(20, rel=0.011)
+    assert figures["all", "requests_per_s", "mean"]["policy"] == 1
+    assert figures["all", "inside_targets", "mean"]["stock"] == 0.75
+    assert [block["requests"] for block in report["blocks"]] == [16] * 40
+
+
+def test_the_time_still_needed_is_about_right(compare, tmp_path):
+    early = compare(records(6, short=0.7, noise=0.15), "--json")
+    assert early["outcome"] == "too early" and 3 <= early["more_minutes"] <= 40
+    assert compare(records(6 + 2 * early["more_minutes"], short=0.7, noise=0.15)).startswith("Bet")
+
+
+@pytest.mark.parametrize("pairs", [0, 1, 2])
+def test_a_trial_that_has_just_begun_is_too_early(compare, tmp_path, pairs):
+    made = [*records(pairs, short=0.1), row(START - 1)]
+    assert compare(made, "--html", tmp_path / "page.html").startswith("Too early to say")
+
+
+def test_arms_that_are_alike_are_called_so(compare):
+    assert compare(records(noise=0.01)).startswith("No difference")
+
+
+def test_waits_that_outlast_a_block_get_no_verdict(compare):
+    report = compare(records(short=0.1, long=20), "--json")
+    assert report["outcome"] == "contaminated" and "after its blocks" in report["verdict"][0]
+    assert not any(figure["interval"] or figure["verdict"] for figure in report["figures"])
+
+
+def test_an_engine_that_took_no_part_voids_those_pairs(compare, tmp_path):
+    write(tmp_path / "trace", [row(START + 64 * n + 10) for n in range(3)], engine="other")
+    report = compare(records(), "--json")
+    assert report["pairs"] == 17 and any("ran them: 3" in note for note in report["notes"])
+
+
+def test_a_recording_without_a_trial_says_what_to_do(tmp_path, capsys):
+    assert main(["compare", str(write(tmp_path, [row(0)]))]) == 2
+    assert "holds no trial" in capsys.readouterr().err
+
+
+def test_looking_after_every_pair_makes_few_false_verdicts():
+    """A t-test at each look would find a difference in over a quarter of these."""
+    rng, false = np.random.default_rng(0), 0
+    for _ in range(40):
+        sums = np.stack([rng.lognormal(0, 0.5, (30, 2)), np.ones((30, 2))], axis=-1)
+        cells = {Figure("all", "ttft_ms"): sums, KEPT_UP: np.ones((30, 2, 2))}
+        looks = (conclude({f: c[:n] for f, c in cells.items()}) for n in range(3, 31, 3))
+        false += any(look.verdict != "too early" for look in looks)
+    assert false <= 2
+
+
+def test_the_page_draws_the_blocks_and_the_intervals_and_names_stay_text(compare, tmp_path):
+    name, path = "<b>a</b>", tmp_path / "page.html"
+    text = compare(records(short=0.4, tenant=lambda n: "b" if n % 4 == 0 else name), "--html", path)
+    assert f"Tenant {name} mean TTFT, ms" in text
+    figures = Page(path.read_text()).figures
+    assert [len(arm["x"]) for arm in figures["Blocks"]] == [20, 20]
+    page = in_browser(path)
+    classes = [attributes.get("class") for _, attributes in page.elements]
+    assert classes.count("xerror") == len(figures["Ratios to stock"]) > 10
+    assert f"mean TTFT of tenant {name}" in page.text
