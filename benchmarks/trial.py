@@ -5,18 +5,19 @@ Times are modelled. A verdict or a miss counts if any look would have shown it.
 """
 
 import argparse
-import gc
 import math
+import os
 import random
-import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
+from unittest import mock
 
 from benchmarks.simulator_speed import MOONCAKE, TRACES
 from patcher.engine.activate import activate
@@ -59,36 +60,27 @@ def bursts_and_drift(seed: int) -> Trace:
     return Trace("bursts and drift", "generated", requests, tree).select()
 
 
-def whole_run(trace: Trace, machine: Machine, **knobs: object) -> list[RequestResult]:
+def simulated(trace: Trace, machine: Machine, **knobs: object) -> Any:
     from patcher.sim.run import Simulation
 
-    return Simulation(Job(trace, machine, {"async_scheduling": True} | knobs, True)).run().results
+    return Simulation(Job(trace, machine, {"async_scheduling": True} | knobs, patched=True))
 
 
 def run_trial(
-    trace: Trace,
-    machine: Machine,
-    targets: Targets,
-    seed: int,
-    tamper: Callable[[object], None] = lambda control: None,
+    trace: Trace, machine: Machine, targets: Targets, seed: int, **knobs: object
 ) -> Evidence:
     """The seed is when it starts, which draws the order of the blocks."""
-    from patcher.sim.run import Simulation
-
     start_s = random.Random(seed).uniform(0, 1e6)
     shifted = [r._replace(arrival_s=r.arrival_s + start_s) for r in trace.requests]
     with tempfile.TemporaryDirectory() as folder:
         minutes = trace.requests[-1].arrival_s / 60
-        knobs = {"async_scheduling": True, "prefill_trial_minutes": minutes, "record_trace": folder}
-        job = Job(replace(trace, requests=shifted), machine, ADAPTIVE | knobs, patched=True)
-        simulation = Simulation(job)
+        knobs |= {"prefill_trial_minutes": minutes, "record_trace": folder}
+        simulation = simulated(replace(trace, requests=shifted), machine, **knobs)
         [engine] = simulation.engines
-        tamper(engine.guard)
         simulation.run()
         engine.scheduler.shutdown()
         assert not engine.guard.recorder.writer.lost
         recording = load_recording(Path(folder))
-    gc.collect()
     return gather(recording, targets, DEFAULT_SHORT_TOKENS)
 
 
@@ -144,11 +136,9 @@ def report(seed: int, evidence: Evidence, last: Conclusion) -> str:
 
 
 def stock_against_stock(seed: int) -> Iterator[str]:
-    def placebo(guard) -> None:
-        guard.control.new_policy = lambda *_: None
-        guard._stop_policy()
-
-    evidence = run_trial(bursts_and_drift(seed), SLOW, SLOW_TARGETS, seed, placebo)
+    # With a live profile, a server may run a trial although no policy is set.
+    trace = bursts_and_drift(seed)
+    evidence = run_trial(trace, SLOW, SLOW_TARGETS, seed, prefill_live_profile=os.devnull)
     seen = looks(evidence)
     yield report(seed, evidence, seen[-1])
     if any(each.verdict in DECIDED for each in seen):
@@ -160,23 +150,21 @@ def stock_against_stock(seed: int) -> Iterator[str]:
 
 def covers(seed: int) -> Iterator[str]:
     trace = bursts_and_drift(seed)
-    evidence = run_trial(trace, SLOW, SLOW_TARGETS, seed)
+    evidence = run_trial(trace, SLOW, SLOW_TARGETS, seed, **ADAPTIVE)
     yield report(seed, evidence, last := conclude(evidence.cells))
-    arms = [whole_run(trace, SLOW), whole_run(trace, SLOW, **ADAPTIVE)]
+    arms = [simulated(trace, SLOW, **knobs).run().results for knobs in ({}, ADAPTIVE)]
     yield from coverage([last], arms, SLOW_TARGETS)
 
 
 def made_worse(seed: int) -> Iterator[str]:
     """The most work goes first, and steps are as long as stock's."""
-    from unittest import mock
-
     from vllm._prefill.adaptive import order, planner
 
     with (
         mock.patch.object(order, "turn", lambda wait, work_s: wait.since - 10 * work_s),
         mock.patch.object(planner.Adaptive, "_limit", lambda *_: planner.Limit(math.inf)),
     ):
-        evidence = run_trial(bursts_and_drift(seed), SLOW, SLOW_TARGETS, seed)
+        evidence = run_trial(bursts_and_drift(seed), SLOW, SLOW_TARGETS, seed, **ADAPTIVE)
     yield report(seed, evidence, conclude(evidence.cells))
 
 
@@ -186,7 +174,7 @@ def mooncake(seed: int, traces: Path) -> Iterator[str]:
     first_s = random.Random(-seed).uniform(0, whole.requests[-1].arrival_s - 7200)
     kept = [r for r in whole.requests if first_s <= r.arrival_s < first_s + 7200]
     trace = replace(whole, requests=kept).select()
-    evidence = run_trial(trace, REFERENCE, Targets(ttft_ms=2000, tpot_ms=50), seed)
+    evidence = run_trial(trace, REFERENCE, Targets(ttft_ms=2000, tpot_ms=50), seed, **ADAPTIVE)
     yield report(seed, evidence, last := conclude(evidence.cells))
     gains = [each.figure for each in last.estimates if each.verdict == "better"]
     if MEAN_TTFT in gains and last.verdict in DECIDED:
@@ -216,8 +204,7 @@ def main() -> None:
     parser.add_argument("--vllm", default=TESTED_RELEASES[-1])
     parser.add_argument("--traces", type=Path, default=TRACES, help=f"the folder with {MOONCAKE}")
     args = parser.parse_args()
-    if "vllm" not in sys.modules:
-        activate(patched_tree(stock_tree(args.vllm)))
+    activate(patched_tree(stock_tree(args.vllm)))
     checks = {
         "stock": (stock_against_stock, 200),
         "coverage": (covers, 40),

@@ -69,8 +69,6 @@ class Guard:
         scheduler, reason = self._scheduler, None
         if guarded := scheduler.prefill_policy:
             reason = guarded.call(lambda policy: self._verdicts.refusal(policy, request))
-        for tell in (self.count, self.record):
-            tell("refused" if reason else "arrived", request)
         if reason:
             request.status, request.stop_reason = type(request.status).FINISHED_ERROR, reason
             self.refused.append(request)
@@ -78,6 +76,8 @@ class Guard:
             scheduler.finished_req_ids.add(request.request_id)
             if scheduler.finished_req_ids_dict is not None:
                 scheduler.finished_req_ids_dict[request.client_index].add(request.request_id)
+        for tell in (self.count, self.record):
+            tell("refused" if reason else "arrived", request)
         return not reason
 
     def record(self, event: str, *details: object) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from ..server.api_verdict import ACCEPTED, DECIDED_BY
 from .engine import Guard
 
 Method = Callable[..., Any]
@@ -124,11 +123,3 @@ def report_refusals(scheduler: Any, outputs: defaultdict[int, list[Any]], output
             output(request.request_id, [], finish_reason=finish, stop_reason=why)
         )
     refused.clear()
-
-
-def verdict_for_api_server(request: Any) -> str | None:
-    """What to tell an API server that waits to hear about this newly added request."""
-    extra_args = getattr(request.sampling_params, "extra_args", None) or {}
-    if extra_args.get(DECIDED_BY) != request.request_id:
-        return None
-    return request.stop_reason or ACCEPTED

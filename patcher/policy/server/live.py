@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ..config import policy_of
 from ..knobs import TRIAL, off_values
 from ..values import Value
 from ..vllm_view.release import Scheduler, limit_sequences
@@ -66,8 +67,7 @@ class LiveProfile:
             trial = (
                 {TRIAL.argument: trial_key.get(TRIAL.name)} if trial_key != self._trial_key else {}
             )
-            # A trial in progress must not stand in the way of a change, which ends it.
-            knobs = self._knobs(values | ({TRIAL.argument: None} if self.limits else {}) | trial)
+            knobs = self._knobs(values | trial)
         except ValueError as why:
             raise Rejected(f"the live profile {self._path} {str(why).rstrip('.')}.") from None
         changed = {name: getattr(knobs, name) for name in (*self._at_start, "long_prompt_tokens")}
@@ -106,15 +106,13 @@ class LiveProfile:
     def _knobs(self, values: dict[str, Any]) -> Any:
         """The start-up knobs of the policy that the file does not choose are dropped."""
         merged = dict(self._at_start)
-        policy = values.get("prefill_policy") or (
-            "adaptive" if values.get("target_itl_ms") else None
-        )
-        slots = values.get("max_num_partial_prefills")
+        policy, slots = policy_of(values), values.get("max_num_partial_prefills")
+        chooses = policy == "adaptive" or slots or "prefill_policy" in values
         if policy == "adaptive":
             merged |= off_values("slots") | {THRESHOLD: 0, "prefill_policy": policy}
-        elif policy or slots:
+        elif chooses:
             merged |= off_values("adaptive")
-        if policy or slots:  # The user's own choice is refused, where a profile's would give way.
+        if chooses:  # The user's own choice is refused, where a profile's would give way.
             merged["prefill_profile_knobs"] = ""
         if slots:
             long_slots = min(merged["max_long_partial_prefills"], slots)

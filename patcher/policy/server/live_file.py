@@ -9,11 +9,11 @@ from pathlib import Path
 import yaml
 
 from ..knobs import LIVE_KNOBS
-from ..values import Value, clean, one_of
+from ..values import Value, clean
+from .profile_text import values_in
 
 _POLL_S = 0.5
 _LARGEST_FILE = 2**16
-PARSERS = {"format": one_of("1")} | {knob.name: knob.parser for knob in LIVE_KNOBS}
 # `off` or 0 takes back what the server was started with.
 _REMOVABLE = {knob.name for knob in LIVE_KNOBS if knob.type and knob.off is None}
 
@@ -68,22 +68,9 @@ def parse(content: bytes | str) -> dict[str, Value | None]:
     except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:
         # The last two come from escapes that name no character.
         raise ValueError(f"is not valid YAML: {' '.join(str(error).split())}") from None
-    pairs = root.value if isinstance(root, yaml.MappingNode) else [(root, root)] if root else []
-    values: dict[str, Value | None] = {}
-    for key, value in pairs:
-        if key is value or not (isinstance(key.value, str) and isinstance(value.value, str)):
-            raise ValueError("must hold `knob: value` lines")
-        name = key.value.replace("-", "_")
-        if name not in PARSERS:
-            raise ValueError(f"has the unknown key {name!r}")
-        if name in values:
-            raise ValueError(f"sets {name} twice")
-        if name in _REMOVABLE and clean(value.value).lower() in ("off", "0"):
-            values[name] = None
-        elif value.value not in ("", "~", "null"):
-            try:
-                values[name] = PARSERS[name](clean(value.value))
-            except ValueError as expected:
-                raise ValueError(f"sets {name} to {value.value!r}; set it to {expected}") from None
-    values.pop("format", None)
-    return values
+    taken_back: dict[str, Value | None] = {}
+    for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+        name = str(key.value).replace("-", "_")
+        if name in _REMOVABLE and clean(str(value.value)).lower() in ("off", "0"):
+            taken_back[name], value.value = None, ""
+    return values_in(root) | taken_back

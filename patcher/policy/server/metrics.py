@@ -66,6 +66,7 @@ COUNTERS = {
         {"class": _CLASSES, "target": ("ttft", "itl"), "outcome": ("met", "missed")},
     ),
     "refusals": Series("Requests refused for overload.", {"class": _CLASSES}),
+    "too_long": Series("Requests refused as too long for their target.", {"class": _CLASSES}),
     "live_changes": Series("Changes of the live profile.", {"outcome": ("applied", "rejected")}),
     "fallbacks": Series(
         "Times that a part failed and was switched off.", {"cause": tuple(FALLBACKS)}

@@ -12,6 +12,7 @@ from ..step.in_flight import InFlight
 from ..step.policy import PrefillPolicy
 from ..vllm_view.release import Release, Request, Scheduler
 from ..vllm_view.state import state_of
+from .api_verdict import retry_after_s
 from .metrics import PROMPT_LENGTHS
 from .slow import Prompt, SlowLog, causes_of_waiting
 
@@ -50,7 +51,8 @@ class Outcomes:
             self._config = config
 
     def refused(self, request: Request) -> None:
-        self._totals[f"refusals/{_class_of(request)}"] += 1
+        series = "too_long" if retry_after_s(request.stop_reason) == math.inf else "refusals"
+        self._totals[f"{series}/{_class_of(request)}"] += 1
 
     def arrived(self, request: Request) -> None:
         self._note_end(request.request_id)  # a client may send an id again

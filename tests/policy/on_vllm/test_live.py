@@ -6,11 +6,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from vllm._prefill.server.live_file import PARSERS, LiveFile
+from vllm._prefill.server.live_file import LiveFile
 from vllm.v1.engine.core import EngineCoreProc
 
 from patcher.engine.core import build_config
-from patcher.knobs.table import KNOBS
 
 from .harness import DENSE, Server, adaptive, slots
 from .test_adaptive import ROOMY
@@ -41,10 +40,6 @@ def live(tmp_path, monkeypatch):
 def in_force(server):
     policy = server.policy
     return policy.planner.config.policy if policy else "stock"
-
-
-def test_it_takes_the_keys_of_a_profile():
-    assert set(PARSERS) == {"format", "trial_minutes", *(knob.name for knob in KNOBS)}
 
 
 def test_it_overrides_the_start_up_knobs_and_a_removed_key_restores_them(live, mode):
