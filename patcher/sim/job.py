@@ -40,7 +40,7 @@ class Job:
     routing: str = DEFAULT_ROUTING
     # Ends the run, cutting off the rest, once this many requests have missed these targets.
     give_up: tuple[Targets, int] | None = None
-    # Faster, and nearly the same: a policy or a host tier misses some steps of decodes alone.
+    # Faster, and nearly the same: a policy or a host tier misses some repeated steps.
     rough: bool = False
 
 

@@ -22,6 +22,7 @@ from patcher.workload.trace import Request
 _POLL_S, _POLL_SHARE = 0.001, 0.01
 _POLL_DURING_COPY_S = 0.01
 _WORTH_COASTING = 2  # steps
+_CHUNKS_TO_LEARN_FROM = 200  # Until then a policy's chunk says little of its next.
 _STALLED_S = 86_400
 
 Finished = Callable[[RequestResult, float], None]
@@ -50,7 +51,7 @@ class Server:
         self._collecting = False
         self._idle_since: float | None = None
         self.due_s = math.inf
-        self._may_coast, self._step_s = False, 0.0
+        self._may_coast, self._step_s, self._chunks = False, 0.0, 0
         self._steady: Batch | None = None  # The last step, until a request arrives or ends.
         if take_shortcuts and shortcuts.is_plain(self.engines[0]):
             for engine in self.engines:
@@ -101,11 +102,11 @@ class Server:
             return False
         if engine.policy:
             # With no step in flight, a policy takes the gap for idleness and not for a long step.
-            until_s -= _WORTH_COASTING * self._step_s
-            if engine.in_flight and clock.output_due + _WORTH_COASTING * self._step_s < until_s:
-                self._steady, self._collecting, self.due_s = last, True, clock.output_due
             if engine.in_flight:
+                if self._next_ready_s() > self.due_s:
+                    self._steady, self._collecting, self.due_s = last, True, clock.output_due
                 return self._collecting
+            until_s += engine.max_in_flight * self._step_s  # An arrival finds these launched.
         elif len(engine.in_flight) != engine.max_in_flight - 1:
             return False
         requests = engine.scheduler.requests
@@ -115,6 +116,8 @@ class Server:
             shortcuts.coast(engine, last, len(delivered_s))
             self._tally.repeat(batch, delivered_s, self._live)
             self.due_s = clock.now
+            if engine.policy and len(delivered_s) < most and last.total == len(last.tokens):
+                self._steady = last  # The arrival may be another server's.
         return bool(delivered_s)
 
     def _launch(self) -> None:
@@ -122,7 +125,10 @@ class Server:
         self._take_arrivals()
         batch = engine.schedule()
         self._start_step({engine: batch})
-        self._steady = batch if self._may_coast else None
+        has_chunk = batch.total > len(batch.tokens)
+        self._chunks += has_chunk
+        is_learning = has_chunk and engine.policy and self._chunks <= _CHUNKS_TO_LEARN_FROM
+        self._steady = batch if self._may_coast and not is_learning else None
         self._collecting = not batch.tokens or len(engine.in_flight) >= engine.max_in_flight
         self.due_s = clock.output_due if self._collecting else clock.now
 

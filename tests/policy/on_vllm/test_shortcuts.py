@@ -7,7 +7,10 @@ import pytest
 from benchmarks.regret.bound import times_of
 from benchmarks.regret.draws import draw, jobs_for
 from patcher.engine import shortcuts
+from patcher.sim.cost import REFERENCE
+from patcher.sim.job import Job
 from patcher.sim.run import Simulation
+from patcher.workload import load_trace
 
 DENSE = replace(draw(0), hybrid_block=None, host_tier=None, mix="chat", mean_output=120)
 
@@ -42,6 +45,21 @@ def test_a_rough_run_skips_steps_under_a_policy_and_comes_close(mode, monkeypatc
     assert not skipped
     rough = Simulation(replace(job, rough=True)).run()
     assert skipped
+    assert times_of(rough.results) == pytest.approx(times_of(exact.results), rel=0.15)
+
+
+def test_a_rough_run_skips_a_policys_chunks_once_it_has_learned(mode, monkeypatch):
+    coast, chunks = shortcuts.coast, []
+
+    def spy(engine, last, steps):
+        chunks.append(steps * (last.total > len(last.tokens)))
+        coast(engine, last, steps)
+
+    monkeypatch.setattr(shortcuts, "coast", spy)
+    arguments = {"prefill_policy": "adaptive", **mode}
+    job = Job(load_trace("mixed").select(0, 60), REFERENCE, arguments, patched=True)
+    exact, rough = (Simulation(replace(job, rough=each)).run() for each in (False, True))
+    assert sum(chunks) > 100
     assert times_of(rough.results) == pytest.approx(times_of(exact.results), rel=0.15)
 
 
