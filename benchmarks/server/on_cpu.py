@@ -1,7 +1,10 @@
 """`make serve-cpu`: a real patched server on this machine, set up as Compose would set it up."""
 
+import contextlib
 import os
 import platform
+import signal
+import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +28,7 @@ from patcher.launch.options import EXTRA_ARGS
 
 DEFAULTS = CPU_ENVIRONMENT | {
     "MODEL": CHAT_MODEL,
+    "SHUTDOWN_TIMEOUT": "60",
     default_profile.VARIABLE: default_profile.COMPOSE_PROFILE,
     trial.FOLDER_VARIABLE: "/traces",
 }
@@ -44,18 +48,31 @@ def variables_in(checkout: Path, shell: Mapping[str, str]) -> dict[str, str]:
     return variables | dict.fromkeys(gaudi.MEANINGS, "") | engine_environment()
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str]) -> int:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise UserError("this build of vLLM runs only on x86-64 Linux; use `make up CPU=1`")
     variables, folder = variables_in(REPOSITORY, os.environ), REPOSITORY / "build/serve-cpu"
     folder.mkdir(parents=True, exist_ok=True)
     environment = environment_for(patched_tree(cpu_tree()), folder, variables)
-    os.execve(SERVE[0], [*SERVE, *arguments, "--host", "127.0.0.1"], environment)
+    command = [*SERVE, *arguments, "--host", "127.0.0.1"]
+    # In a group of its own, or Ctrl-C would kill the workers under the requests in flight.
+    server = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=0)
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(each, signal.default_int_handler)
+    try:
+        return server.wait()
+    except KeyboardInterrupt:
+        print("\nserve-cpu: stopping; Ctrl-C again drops the requests in flight", file=sys.stderr)
+        server.terminate()
+        return server.wait()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":
     try:
-        main(sys.argv[1:])
+        sys.exit(main(sys.argv[1:]))
     except UserError as error:
         print(f"serve-cpu: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

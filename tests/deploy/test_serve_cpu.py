@@ -31,5 +31,4 @@ def test_it_serves_what_compose_would(project, env_file, shell):
     }
     expected, found = settings(in_container), settings(variables_in(project, shell))
     assert found["model"].endswith("135M-Instruct")
-    its_own = {"model": None, "shutdown_timeout": None}
-    assert {"port": 8000} | found | its_own == expected | its_own
+    assert {"port": 8000} | found == expected | {"model": found["model"]}

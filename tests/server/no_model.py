@@ -1,4 +1,4 @@
-"""Plug-ins that let the official wheel serve without a device or a model."""
+"""An executor that lets the official wheel serve without a device or a model."""
 
 import json
 import os
@@ -6,17 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vllm.model_executor.models import registry
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
 from patcher.engine.executor import SAMPLED_TOKEN, NoModelExecutor, model_output
 
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
-
-
-def inspect_models_in_this_process():
-    """vLLM uses a child process to keep CUDA out of its own, which takes 15 s."""
-    registry._run_in_subprocess = lambda function: function()
 
 
 class SleepingExecutor(NoModelExecutor):

@@ -13,6 +13,8 @@ from patcher.engine.shape import model_folder
 from patcher.engine.trees import patched_tree
 from patcher.engine.wheels import cache_folder, stock_tree
 
+from . import plugins
+
 MODEL = "stand-in"
 ARGUMENTS = f"""
 --served-model-name {MODEL} --enforce-eager --async-scheduling --block-size 16
@@ -22,13 +24,8 @@ ARGUMENTS = f"""
 
 
 def register_platform(folder):
-    plugin = folder / "no_device-1.dist-info"
-    plugin.mkdir(parents=True)
-    (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: no-device\nVersion: 1\n")
-    (plugin / "entry_points.txt").write_text(
-        "[vllm.platform_plugins]\nnone = no_device:name\n"
-        "[vllm.general_plugins]\nquick = tests.server.no_model:inspect_models_in_this_process\n"
-    )
+    platform = "[vllm.platform_plugins]\nnone = no_device:name\n"
+    plugins.register(folder, plugins.inspect_models_in_this_process, more=platform)
     (folder / "no_device.py").write_text(
         'name = lambda: "patcher.engine.platform.NoDevicePlatform"'
     )

@@ -19,9 +19,10 @@ from benchmarks.server.serving import (
     serving,
 )
 from patcher.engine.trees import patched_tree
-from patcher.engine.wheels import copy_tree, stock_tree
+from patcher.engine.wheels import stock_tree
 from patcher.rewrite.rules import RULES_BY_FILE
 
+from . import plugins
 from .official import change_profile
 
 pytestmark = pytest.mark.server
@@ -95,31 +96,12 @@ def test_the_cpu_build_has_the_official_source():
         assert source(cpu_tree(), name) == source(stock_tree("0.32.0"), name)
 
 
-BREAK_ON_DEMAND = """
-import os
-
-_sound_admits = PrefillPolicy.admits
-
-
-def _admits(*arguments):
-    if os.path.exists(os.environ["BREAK_IF_THIS_EXISTS"]):
-        raise ZeroDivisionError
-    return _sound_admits(*arguments)
-
-
-PrefillPolicy.admits = _admits
-"""
-
-
 @pytest.fixture(scope="class")
 def server(tmp_path_factory):
     """Its policy is `slots` until a test changes the live profile, and can be made to fail."""
     folder = tmp_path_factory.mktemp("patched")
-    tree = copy_tree(patched_tree(cpu_tree()), folder / "tree")
-    hooks = tree / "vllm/_prefill/step/policy.py"
-    source = hooks.read_text()
-    hooks.unlink()  # it is a link into the cache
-    hooks.write_text(source + BREAK_ON_DEMAND)
+    tree = patched_tree(cpu_tree())
+    plugins.register(folder, plugins.break_on_demand, plugins.inspect_models_in_this_process)
     (folder / "live.yaml").write_text("format: 1\n")
     variables = SLOTS | {"LIVE_PROFILE": str(folder / "live.yaml")}
     variables["BREAK_IF_THIS_EXISTS"] = str(folder / "break")
