@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from math import ceil
 from typing import Any
 
 from patcher.cli.numbers import positive_float, positive_int, share, token_count
@@ -16,6 +17,7 @@ from patcher.sim.estimate.gpus import GPUS, choose_gpu
 from patcher.sim.estimate.precision import QUANTIZATIONS, quantised
 from patcher.sim.estimate.roofline import Deployment, estimate_machine
 from patcher.sim.machines import find_machine, reshaped
+from patcher.workload import Trace
 
 _GPU_FIGURES = {
     "tflops": "dense 16-bit TFLOPS",
@@ -91,9 +93,12 @@ def machine_from_arguments(args: argparse.Namespace) -> Machine:
 def machine_before_reshaping(args: argparse.Namespace) -> Machine:
     if args.model_config:
         config = model_from_arguments(args)
-        deployment = deployment_from_arguments(args, args.gpu, args.tensor_parallel_size or 1)
+        ranks = getattr(args, "data_parallel_size", 1)
+        deployment = deployment_from_arguments(
+            args, args.gpu, args.tensor_parallel_size or 1, ranks
+        )
         machine = estimate_machine(config, deployment)
-        for note in rough_spots(config, deployment.gpu):
+        for note in rough_spots(config, deployment.gpu, ranks):
             print(printable(f"note: {note}"), file=sys.stderr)
         return machine
     refuse_flags(args, _FOR_AN_ESTIMATE, "needs --model-config")
@@ -104,6 +109,19 @@ def shape_from_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """The fields of the model's shape that the user set."""
     names = ("kv_tokens", "max_model_len", "block_size", "hybrid")
     return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
+def length_notes(trace: Trace, machine: Machine) -> list[str]:
+    sizes, length = (
+        [r.prompt_tokens + r.output_tokens for r in trace.requests],
+        machine.shape.max_model_len,
+    )
+    if not (over := sum(size > length for size in sizes)):
+        return []
+    return [
+        f"Of {len(sizes):,} requests, {over:,} are over the model length of {length:,}, and fail. "
+        f"To serve them all, pass --max-model-len {ceil(max(sizes) / 1024) * 1024}."
+    ]
 
 
 def refuse_a_machine(args: argparse.Namespace, reason: str) -> None:
@@ -126,13 +144,16 @@ def model_from_arguments(args: argparse.Namespace) -> ModelConfig:
     return quantised(config, args.quantization) if args.quantization else config
 
 
-def deployment_from_arguments(args: argparse.Namespace, gpu: str | None, count: int) -> Deployment:
+def deployment_from_arguments(
+    args: argparse.Namespace, gpu: str | None, count: int, ranks: int = 1
+) -> Deployment:
     return Deployment(
         choose_gpu(gpu, **{name: getattr(args, f"gpu_{name}") for name in _GPU_FIGURES}),
         count,
         args.gpu_memory_utilization,
         kv_value_bytes=1 if args.kv_cache_dtype == "fp8" else 2,
         vllm=release_from_arguments(args),
+        data_parallel=ranks,
     )
 
 

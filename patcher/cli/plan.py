@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
 from patcher.cli.machine_arguments import add_machine_arguments, engine_options, refuse_flags
 from patcher.cli.numbers import non_negative_float, positive_float, positive_int, share
-from patcher.cli.progress import progress_bar
+from patcher.cli.progress import search_progress
 from patcher.cli.replica_arguments import Choices, choices_from_arguments
 from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
 from patcher.cli.trace_arguments import (
@@ -18,19 +19,20 @@ from patcher.cli.trace_arguments import (
     trace_from_arguments,
 )
 from patcher.errors import UserError
-from patcher.knobs.fleet import Fleet
+from patcher.knobs.env_file import EnvFile
+from patcher.knobs.fleet import IMAGE, Fleet
 from patcher.knobs.saving import KUBERNETES_FORMS, check_savable, is_profile, save_knobs
+from patcher.knobs.vllm_flags import Flags
+from patcher.launch.deployment import Deployment
 from patcher.report.plan_text import format_plan
 from patcher.report.simulation_text import modelled_notice
 from patcher.report.text import printable
 from patcher.report.trace_text import trace_heading
 from patcher.results.plan import Option
+from patcher.sim.estimate.length import OVERRIDDEN
 from patcher.sim.planning.planner import Planner, Question
 from patcher.sim.simulator import Simulator
 from patcher.workload import Trace
-
-# Flags that the estimate assumed, which vLLM takes under the same names.
-_FOR_VLLM = ("gpu_memory_utilization", "kv_cache_dtype")
 
 
 def main(argv: list[str]) -> int:
@@ -52,29 +54,33 @@ def main(argv: list[str]) -> int:
         args.price or {},
         engine_options(args),
         args.short_tokens,
+        choices.vllm,
     )
     planner = Planner(question)
     planner.ruled_out += choices.ruled_out
+    notice = modelled_notice(choices.vllm, choices.source)
+    if not args.json:
+        print(trace_heading(trace), notice, *choices.notes, "", sep="\n", flush=True)
     plan = planner.outcome()
     if planner.replicas:
-        # `docker stop` acts as Ctrl-C, even in a background job, which starts with SIGINT ignored.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        with Simulator(args.vllm) as simulator, progress_bar(0, "simulations") as advance:
-            plan = planner.plan(simulator, lambda: advance(1))
+        with search_progress() as progress, Simulator(args.vllm) as simulator:
+            plan = planner.plan(simulator, progress)
 
-    notice = modelled_notice(choices.vllm, choices.source)
     if args.json:
         about: dict[str, object] = {"trace": {"name": trace.name, "synthetic": trace.synthetic}}
-        about |= {"vllm_version": choices.vllm, "cost_model": choices.source}
+        about |= {
+            "vllm_version": choices.vllm,
+            "cost_model": choices.source,
+            "notes": choices.notes,
+        }
         print(json.dumps(plan.as_json() | about, indent=2))
     else:
-        print(trace_heading(trace), notice, "", format_plan(plan), sep="\n")
+        print(format_plan(plan))
     sys.stdout.flush()
     if args.html:
         from patcher.report.html.plan import plan_page
 
-        write_html(args, plan_page(trace, plan, notice))
+        write_html(args, plan_page(trace, plan, " ".join([notice, *choices.notes])))
     if not plan.options:
         return 1
     _save(args, plan.options[0], choices)
@@ -106,12 +112,24 @@ def _save(args: argparse.Namespace, best: Option, choices: Choices) -> None:
     if args.output is None:
         print("\nNothing was saved; --output .env saves the first fleet.", file=sys.stderr)
         return
-    length = best.max_model_len if best.max_model_len != choices.own_length else None
-    fleet = Fleet(choices.hub_name, best.tensor_parallel_size, best.replicas, best.routing, length)
+    fleet, flags = _server(args, best, choices)
     save_knobs(
-        args.output, best.knobs, overwrite=args.force, kubernetes=args.kubernetes, fleet=fleet
+        args.output,
+        best.knobs,
+        overwrite=args.force,
+        kubernetes=args.kubernetes,
+        flags=flags,
+        fleet=fleet,
     )
-    lines = [f"Wrote {args.output}"]
+    lines = [f"Wrote {args.output}, for vLLM {choices.vllm}"]
+    if not args.kubernetes:
+        obstacles = Deployment(args.output, os.environ).obstacles(args.output, best.knobs)
+        lines += [f"warning: {each}" for each in obstacles]
+        if choices.vllm not in (image := EnvFile(args.output).variables().get(IMAGE, "")):
+            lines.append(f"warning: {IMAGE} is {image or 'unset'}; name an image of that release")
+    if not choices.hub_name:
+        checkpoint = f", as an {args.quantization} checkpoint" if args.quantization else ""
+        lines.append(f"The model is not saved: name the one that was planned for{checkpoint}")
     if best.routing:
         start = "put vllm-router in front" if args.kubernetes else "run `make up ROUTER=1`"
         lines.append(f"To route by {best.routing}, {start}")
@@ -119,14 +137,29 @@ def _save(args: argparse.Namespace, best: Option, choices: Choices) -> None:
         lines.append(f"Compose needs all {best.gpus} GPUs in one host; --kubernetes does not")
     if best.routing == "consistent_hash":
         lines.append("Clients must name their session in the X-Session-ID header")
-    lines += [
-        f"The plan assumes that vLLM gets --{name.replace('_', '-')} {value}"
-        for name in _FOR_VLLM
-        if (value := getattr(args, name))
-    ]
-    if args.quantization:
-        lines.append(f"The plan assumes an {args.quantization} checkpoint: set the model to one")
     print("", *map(printable, lines), sep="\n", file=sys.stderr)
+
+
+def _server(args: argparse.Namespace, best: Option, choices: Choices) -> tuple[Fleet, Flags]:
+    """All that was modelled. None unsets what an earlier file may hold."""
+    options: dict[str, object] = {"max_model_len": best.max_model_len}
+    flags = {
+        **best.vllm_flags,
+        "scheduling_policy": None if args.scheduling_policy == "fcfs" else args.scheduling_policy,
+        "no_async_scheduling": None if args.async_scheduling else True,
+    }
+    if args.model_config:  # A calibrated cost model does not say how its server was started.
+        # Where the cache is the limit, vLLM knows its size better than the estimate does.
+        options["max_model_len"] = args.max_model_len or "auto"
+        options["gpu_memory_utilization"] = args.gpu_memory_utilization
+        flags["kv_cache_dtype"] = args.kv_cache_dtype
+        flags |= dict.fromkeys(OVERRIDDEN) | choices.overrides
+        flags["enable_expert_parallel"] = best.data_parallel_size > 1 or None
+    image = args.model_config and f"vllm/vllm-openai:v{choices.vllm.partition('+')[0]}"
+    sizes = best.tensor_parallel_size, best.replicas
+    return Fleet(
+        choices.hub_name, *sizes, best.routing, best.data_parallel_size, options, image
+    ), flags
 
 
 def _prices(text: str) -> dict[str, float]:
@@ -138,7 +171,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vllm-prefill plan",
         description=__doc__,
-        epilog="--gpu takes a list, such as h100,h200. --tensor-parallel-size pins that choice.",
+        epilog="--gpu takes a list, such as h100,h200. A parallel size pins the layout.",
     )
     add_trace_arguments(parser)
     add_pacing_arguments(parser)
@@ -165,6 +198,9 @@ def _parser() -> argparse.ArgumentParser:
         default=128,
         metavar="GIB",
         help="host memory that a KV tier may take; 0 for none (default: %(default)s)",
+    )
+    group.add_argument(
+        "--data-parallel-size", type=positive_int, metavar="N", help="ranks of an MoE model"
     )
     add_machine_arguments(parser)
     parser.add_argument(

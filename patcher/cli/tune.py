@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from patcher.cli.fleet_arguments import add_fleet_arguments
@@ -13,7 +13,7 @@ from patcher.cli.html_arguments import add_html_arguments, check_html, write_htm
 from patcher.cli.knob_arguments import add_knob_arguments
 from patcher.cli.machine_arguments import add_machine_arguments
 from patcher.cli.numbers import positive_float, positive_int, share
-from patcher.cli.progress import progress_bar
+from patcher.cli.progress import search_progress
 from patcher.cli.target_arguments import add_target_arguments
 from patcher.cli.trace_arguments import add_pacing_arguments, add_trace_arguments
 from patcher.cli.tune_problem import Question, question_from_arguments
@@ -26,6 +26,7 @@ from patcher.knobs.saving import (
     is_profile,
     save_knobs,
 )
+from patcher.knobs.vllm_flags import SWITCHES, VARIABLE, as_words
 from patcher.launch.deployment import Deployment
 from patcher.report.reproduction_text import format_reproduction
 from patcher.report.simulation_text import modelled_notice
@@ -37,7 +38,7 @@ from patcher.results.summarise import summarise
 from patcher.results.tuning import Tuning
 from patcher.sim.simulator import Simulator
 from patcher.sim.tuning.merit import OBJECTIVES
-from patcher.sim.tuning.tuner import RUNS_PER_CORE, tune
+from patcher.sim.tuning.tuner import DEFAULT_RUNS, tune
 
 
 def main(argv: list[str]) -> int:
@@ -49,30 +50,30 @@ def main(argv: list[str]) -> int:
     if args.output:
         check_savable(args.output, overwrite=args.force, kubernetes=args.kubernetes)
     deployment = Deployment(env_file, os.environ)
-    question = question_from_arguments(args, deployment)
-    problem = question.problem
+    question = question_from_arguments(args, env_file, deployment)
 
-    # `docker stop` acts as Ctrl-C, even in a background job, which starts with SIGINT ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with Simulator(question.vllm_version) as simulator:
+        problem = replace(question.problem, vllm=simulator.version)
         notices = [modelled_notice(simulator.version, problem.machine.name), *question.notes]
         if problem.replicas > 1:
             notices.append(f"{problem.replicas} replicas, routed by {problem.routing}.")
+        if problem.ranks > 1:
+            notices.append(f"A server has {problem.ranks} data-parallel ranks in lock step.")
         reproduction = _reproduce(question, simulator)
         if not args.json:
             print(trace_heading(problem.trace), *map(printable, notices), "", sep="\n")
             if reproduction:
                 print(format_reproduction(*reproduction), end="\n\n")
             sys.stdout.flush()
-        with progress_bar(0, "simulations") as advance:
+        with search_progress() as progress:
             tuning = tune(
                 problem,
                 question.current,
                 simulator,
-                args.runs or RUNS_PER_CORE * max(2, simulator.workers),
+                args.runs,
+                for_a_profile=bool(args.output and is_profile(args.output) and not args.kubernetes),
                 keep_requests=bool(args.html),
-                progress=lambda: advance(1),
+                progress=progress,
             )
 
     if args.json:
@@ -81,6 +82,7 @@ def main(argv: list[str]) -> int:
             "vllm_version": simulator.version,
             "machine": asdict(problem.machine),
             "replicas": problem.replicas,
+            "data_parallel_size": problem.ranks,
             "routing": problem.routing,
             "notes": question.notes,
             "reproduction": reproduction and {run["times"]: run for run in reproduction},
@@ -112,22 +114,25 @@ def _reproduce(question: Question, simulator: Simulator) -> tuple[Summary, Summa
 
 
 def _as_lines(tuning: Tuning, kubernetes: str | None) -> str:
+    knobs, flags = tuning.winner.knobs, tuning.winner.vllm_flags
     if kubernetes:
-        return as_kubernetes(tuning.winner.knobs, kubernetes).rstrip()
-    variables = as_variables(tuning.winner.knobs)
+        return as_kubernetes(knobs, flags, kubernetes).rstrip()
+    variables = as_variables(knobs) | {VARIABLE: " ".join(as_words(flags))}
     return "\n".join(f"{name}={value}" for name, value in variables.items() if value)
 
 
 def _save(args: argparse.Namespace, tuning: Tuning, deployment: Deployment) -> None:
-    path, knobs = args.output, tuning.winner.knobs
+    path, knobs, flags = args.output, tuning.winner.knobs, tuning.winner.vllm_flags
     if not tuning.has_winner:
         lines = ["Nothing was saved, as there is no evidence for any setting. Raise the limits."]
     elif path is None:
         name = "values.yaml" if args.kubernetes else ".env"
         lines = [f"Nothing was saved; --output {name} saves this setting."]
     else:
-        save_knobs(path, knobs, overwrite=args.force, kubernetes=args.kubernetes)
+        save_knobs(path, knobs, overwrite=args.force, kubernetes=args.kubernetes, flags=flags)
         lines = [f"Wrote {path}"]
+        if needed := [each.since for each in SWITCHES if dict(each.flags).keys() & flags]:
+            lines.append(f"Its flags need vLLM {max(needed)} or later; in Compose, see BASE_IMAGE")
         if is_profile(path) and not args.kubernetes:
             lines.append(f"For Compose, keep it in configs/ and set PROFILE=/configs/{path.name}")
         if not args.kubernetes:
@@ -161,8 +166,9 @@ def _parser() -> argparse.ArgumentParser:
     search.add_argument(
         "--runs",
         type=positive_int,
+        default=DEFAULT_RUNS,
         metavar="N",
-        help=f"search effort, in simulations (default: {RUNS_PER_CORE} for each core)",
+        help="search effort, in simulations (default: %(default)s)",
     )
     search.add_argument(
         "--host-memory-gib",

@@ -1,11 +1,14 @@
 """What `tune` is asked: from its flags and `.env`, or from a server's recording."""
 
 import argparse
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from patcher.cli.fleet_arguments import fleet_fields
 from patcher.cli.machine_arguments import (
     engine_options,
+    length_notes,
     machine_from_arguments,
     refuse_a_machine,
     shape_from_arguments,
@@ -13,8 +16,10 @@ from patcher.cli.machine_arguments import (
 from patcher.cli.target_arguments import targets_from_arguments
 from patcher.cli.trace_arguments import trace_from_arguments
 from patcher.errors import UserError
+from patcher.knobs.env_file import EnvFile
 from patcher.knobs.settings import Settings
 from patcher.knobs.table import KNOBS, KV_OFFLOAD
+from patcher.knobs.vllm_flags import VARIABLE, switches_in
 from patcher.launch.deployment import Deployment
 from patcher.results import Summary, Targets
 from patcher.results.recorded import recorded_run
@@ -23,6 +28,7 @@ from patcher.sim.calibration.recorded_server import RecordedServer
 from patcher.sim.cost import Machine
 from patcher.sim.job import Job
 from patcher.sim.machines import reshaped
+from patcher.sim.tuning.candidate import Candidate
 from patcher.sim.tuning.trials import Problem
 from patcher.workload import Trace
 from patcher.workload.builtin import WORKLOADS
@@ -33,14 +39,16 @@ from patcher.workload.recording_files import load_recording
 @dataclass(frozen=True)
 class Question:
     problem: Problem
-    current: Settings | None
+    current: Candidate | None
     vllm_version: str | None
     notes: list[str] = field(default_factory=list)
     # What a recording measured, and the job that should give the same.
     check: tuple[Summary, Job] | None = None
 
 
-def question_from_arguments(args: argparse.Namespace, deployment: Deployment) -> Question:
+def question_from_arguments(
+    args: argparse.Namespace, env_file: Path, deployment: Deployment
+) -> Question:
     targets = targets_from_arguments(args)
     if targets is None:
         raise UserError("there is nothing to tune for; give --ttft-ms, --tpot-ms or both")
@@ -48,11 +56,14 @@ def question_from_arguments(args: argparse.Namespace, deployment: Deployment) ->
         raise UserError("--share must be above 0")
     if args.trace not in WORKLOADS and is_recording(Path(args.trace)):
         return _from_recording(args, targets, deployment)
-    current = deployment.settings(vars(args), args.profile)
+    settings = deployment.settings(vars(args), args.profile)
+    flags = switches_in((EnvFile(env_file).variables() | os.environ).get(VARIABLE, ""))
+    current = Candidate.of(settings or Settings(), flags) if settings or flags else None
     args.max_model_len = args.max_model_len or deployment.model_length()
     machine, trace = machine_from_arguments(args), trace_from_arguments(args)
     problem = _problem(args, trace, machine, targets, {})
-    return Question(problem, current, args.vllm, extrapolation_notes(args.cost_model, trace))
+    notes = [*extrapolation_notes(args.cost_model, trace), *length_notes(trace, machine)]
+    return Question(problem, current, args.vllm, notes)
 
 
 def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Deployment) -> Question:
@@ -62,9 +73,10 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
     trace = trace.paced(args.concurrency, args.max_pause_s, args.time_limit_s)
     headers = [recording.requests[int(request.id)][0] for request in as_sent.requests]
     server = RecordedServer(recording, headers[-1])
-    current: Settings | None = server.settings
+    settings: Settings | None = server.settings
     if args.profile or any(getattr(args, knob.name) is not None for knob in KNOBS):
-        current = deployment.settings(vars(args), args.profile)
+        settings = deployment.settings(vars(args), args.profile)
+    current = settings and Candidate.of(settings)
     notes = [f"The server used {each}, which is not modelled." for each in server.header.unmodelled]
     args.replicas = args.replicas or server.replicas
     version = args.vllm or server.vllm_version
@@ -75,7 +87,7 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
         return Question(problem, current, version, extrapolation_notes(args.cost_model, trace))
 
     refuse_a_machine(args, "needs --model-config")
-    has_tier = any(each and each.value(KV_OFFLOAD) for each in (server.settings, current))
+    has_tier = any(each and each.value(KV_OFFLOAD) for each in (server.settings, settings))
     if (has_tier or args.host_memory_gib) and not server.header.kv_bytes_per_token:
         raise UserError(
             f"{args.trace} does not know kv_bytes_per_token, which the host-memory tier needs; "
@@ -99,7 +111,8 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
     # A request's time alone is not measured, so targets that need it cannot be checked.
     judged_by = None if targets.alone_multiple else targets
     measured = recorded_run(recording, as_recorded.trace, judged_by, args.short_tokens).summary
-    return Question(problem, current, version, notes, (measured, as_recorded.job(server.settings)))
+    job = as_recorded.job(Candidate.of(server.settings))
+    return Question(problem, current, version, notes, (measured, job))
 
 
 def _problem(
@@ -115,6 +128,8 @@ def _problem(
     )
     options = {"async_scheduling": True, "scheduling_policy": "fcfs"} | recorded_options
     options |= {name: value for name, value in engine_options(args).items() if value is not None}
+    args.replicas = args.replicas or 1
+    fleet = fleet_fields(args)
     return Problem(
         trace,
         machine,
@@ -124,6 +139,7 @@ def _problem(
         options,
         args.short_tokens,
         host_memory_gib=args.host_memory_gib,
-        replicas=args.replicas or 1,
-        routing=args.routing,
+        replicas=fleet["replicas"],
+        routing=fleet["routing"],
+        ranks=fleet["lock_step_ranks"],
     )

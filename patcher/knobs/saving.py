@@ -7,10 +7,11 @@ import yaml
 
 from patcher.errors import UserError
 from patcher.files import check_writable, write_text
-from patcher.knobs import profiles
+from patcher.knobs import profiles, vllm_flags
 from patcher.knobs.env_file import EnvFile
-from patcher.knobs.fleet import Fleet
-from patcher.knobs.table import KNOBS, KV_OFFLOAD
+from patcher.knobs.fleet import IMAGE, Fleet
+from patcher.knobs.table import KNOBS, KV_OFFLOAD, POLICY, SLOTS
+from patcher.knobs.vllm_flags import Flags, as_words
 
 KUBERNETES_FORMS = ("env", "args")
 _KUBERNETES_HEADING = "# From vllm-prefill, format 1. Copy these into a manifest or chart values.\n"
@@ -27,24 +28,35 @@ def as_variables(knobs: Mapping[str, object]) -> dict[str, str | None]:
     return {profiles.VARIABLE: profiles.STOCK, **values}
 
 
-def as_kubernetes(knobs: Mapping[str, object], form: str, fleet: Fleet | None = None) -> str:
+def as_kubernetes(
+    knobs: Mapping[str, object], flags: Flags, form: str, fleet: Fleet | None = None
+) -> str:
     """A container's `env:` for our entrypoint, or its `args:` for a plain `vllm serve`."""
     document: dict[str, object] = {"replicas": fleet.replicas} if fleet else {}
     if form == "env":
         variables = as_variables(knobs) | (fleet.server_variables() if fleet else {})
+        variables[vllm_flags.VARIABLE] = " ".join(as_words(flags))
         document[form] = [{"name": n, "value": _literal(v)} for n, v in variables.items() if v]
     else:
         words = [word for k in KNOBS if k.name in knobs for word in k.words(knobs[k.name])]
         if KV_OFFLOAD.name in knobs:
             words.append("--enable-prefix-caching")  # As `serve` adds it.
-        if fleet:
-            for name, value in fleet.server_options().items():
-                words += ["--" + name.replace("_", "-"), value]
-            words[:0] = [fleet.model] if fleet.model else []
+        words += as_words({**(fleet.server_options() if fleet else {}), **flags})
+        words[:0] = [fleet.model] if fleet and fleet.model else []
         document[form] = list(map(_literal, words))
     if fleet and fleet.replicas > 1 and fleet.router_policy:
         document["routerPolicy"] = fleet.router_policy
     return _KUBERNETES_HEADING + yaml.safe_dump(document, sort_keys=False)
+
+
+def _as_env(file: EnvFile, knobs: Mapping[str, object], flags: Flags, fleet: Fleet | None) -> str:
+    variables = as_variables(knobs)
+    if fleet:
+        variables |= fleet.compose_variables()
+        flags = {**dict.fromkeys(fleet.server_options()), **flags}  # A flag outranks its variable.
+        if fleet.image and not file.variables().get(IMAGE):
+            variables[IMAGE] = fleet.image
+    return vllm_flags.with_flags(file.changed(variables), flags)
 
 
 def _literal(text: str) -> str:
@@ -77,15 +89,18 @@ def save_knobs(
     *,
     overwrite: bool,
     kubernetes: str | None = None,
+    flags: Flags | None = None,
     fleet: Fleet | None = None,
 ) -> None:
-    """`kubernetes` is one of KUBERNETES_FORMS. A profile has no place for `fleet`."""
+    """`kubernetes` is one of KUBERNETES_FORMS. A profile has no place for `flags` or `fleet`."""
     check_savable(path, overwrite=overwrite, kubernetes=kubernetes)
+    flags = {**vllm_flags.NO_SWITCH, **(flags or {})}
     if kubernetes:
-        text = as_kubernetes(knobs, kubernetes, fleet)
+        text = as_kubernetes(knobs, flags, kubernetes, fleet)
     elif is_profile(path):
-        text = yaml.safe_dump({"format": profiles.FORMAT, **knobs}, sort_keys=False)
+        # As a live profile, one that named no policy would leave the server's own on.
+        stock = {} if knobs.keys() & {POLICY.name, SLOTS.name} else {SLOTS.name: 1}
+        text = yaml.safe_dump({"format": profiles.FORMAT, **knobs, **stock}, sort_keys=False)
     else:
-        variables = as_variables(knobs) | (fleet.compose_variables() if fleet else {})
-        text = EnvFile(path).changed(variables)
+        text = _as_env(EnvFile(path), knobs, flags, fleet)
     write_text(path, [text], overwrite=overwrite)

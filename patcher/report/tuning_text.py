@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Iterator, Mapping
 
 from patcher.knobs.table import CAPTURE_SIZE, KNOBS, NEED_ADAPTIVE
+from patcher.knobs.vllm_flags import NO_SWITCH, as_words
 from patcher.report.comparison import comparison_rows, target_lines
-from patcher.report.simulation_text import format_knobs
+from patcher.report.plan_text import format_setting
 from patcher.report.text import (
     MISSING,
     format_number,
@@ -15,11 +16,12 @@ from patcher.report.text import (
     printable,
 )
 from patcher.results.frontier import frontier
-from patcher.results.tuning import BEST_STOCK, CURRENT, DEFAULTS, Tuning
+from patcher.results.tuning import CURRENT, DEFAULTS, Contender, Tuning, best_of
 
 _FRONTIER_ROWS = 10
 # How much worse than stock's defaults a figure may be before it is pointed out.
 _NOTABLE_TOTAL_TIME, _NOTABLE_TTFT = 1.05, 1.5
+_NOTABLE_GAIN = 1.05
 _KEEPS_UP = 0.8  # Of the arrival rate. The last answers always end after the last arrival.
 _SHORT_NAMES = {
     "max_num_batched_tokens": "budget",
@@ -30,6 +32,9 @@ _SHORT_NAMES = {
     "target_itl_ms": "target",
     "kv_offload_gib": "host GiB",
     "max_cold_wait_s": "cold wait",
+    "long_prefill_token_threshold_adaptive": "fair T",
+    "cache_aware_admission_window": "window",
+    "enable_prefill_hold": "hold",
 }
 
 
@@ -59,17 +64,26 @@ def contender_rows(tuning: Tuning) -> list[list[str]]:
             for knob in KNOBS
             if knob is not CAPTURE_SIZE
         ),
+        *(
+            [*as_words({name: True}), *(str(c.vllm_flags.get(name, MISSING)) for c in shown)]
+            for name in NO_SWITCH
+        ),
     ]
     return [["", *tuning.contenders], *(row for row in rows if set(row[1:]) != {MISSING})]
 
 
 def verdict_lines(tuning: Tuning) -> Iterator[str]:
-    winner, stock = tuning.winner, tuning.contenders.get(BEST_STOCK)
+    winner, stock = tuning.winner, tuning.contenders.get(best_of("stock"))
     if tuning.interrupted:
         untested = ", not tested against cost-model error" if winner.value_if_slower is None else ""
         yield f"Interrupted: this is the best of {tuning.simulations:,} simulations{untested}."
     if not tuning.has_winner:
         yield "There is no winner: every setting tried scores 0. The first column came nearest."
+    elif stock and stock.vllm_flags and _is_left_out(stock, winner):
+        yield (
+            f"Stock reaches {_value(tuning, stock.value)} with flags that a profile cannot hold: "
+            "save to .env or for Kubernetes to get that. The first column is the best profile."
+        )
     elif winner.policy == "stock":
         yield "Stock vLLM is as good on this objective as any policy setting tried."
     elif stock:
@@ -87,9 +101,16 @@ def verdict_lines(tuning: Tuning) -> Iterator[str]:
     if tuning.current_refused:
         yield f"The current setting does not run: {tuning.current_refused}"
     if fragile := tuning.fragile:
+        setting = format_setting(fragile.knobs, fragile.vllm_flags)
         yield (
-            f"{format_knobs(fragile.knobs)} reaches {_value(tuning, fragile.value)}, "
+            f"{setting} reaches {_value(tuning, fragile.value)}, "
             "but falls behind if the cost model is 20% off."
+        )
+    name, steadiest = max(tuning.contenders.items(), key=lambda each: each[1].value_if_slower or 0)
+    if (steadiest.value_if_slower or 0) > _NOTABLE_GAIN * (winner.value_if_slower or 0):
+        yield (
+            f"The {name} column has more to spare: {_value(tuning, steadiest.value_if_slower)} if "
+            f"steps take 20% longer, against {_value(tuning, winner.value_if_slower)}."
         )
     yield from _shortfall_lines(tuning)
     yield from _price_lines(tuning)
@@ -97,6 +118,10 @@ def verdict_lines(tuning: Tuning) -> Iterator[str]:
         yield f"{count:,} failed: {cause}."
     for cause, count in tuning.refusals.items():
         yield f"Settings left out, {count:,}: {cause}"
+
+
+def _is_left_out(stock: Contender, winner: Contender) -> bool:
+    return stock.value > winner.value or (stock.value == winner.value and winner.policy != "stock")
 
 
 def _shortfall_lines(tuning: Tuning) -> Iterator[str]:
@@ -152,7 +177,7 @@ def _format_frontier(tuning: Tuning) -> str:
 
 def _short_knobs(knobs: Mapping[str, object]) -> str:
     named = (f"{short} {knobs[name]}" for name, short in _SHORT_NAMES.items() if name in knobs)
-    return ", ".join(named) or "defaults"
+    return ", ".join(each.removesuffix(" True") for each in named) or "defaults"
 
 
 def _objective(tuning: Tuning) -> str:

@@ -1,18 +1,24 @@
 """The outcome of `tune`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from patcher.results.frontier import Point, frontier
 from patcher.results.reported import ReportedRun
 
 FORMAT = 1
-TUNED, BEST_STOCK, DEFAULTS, CURRENT = "tuned", "best stock", "stock defaults", "current"
+TUNED, DEFAULTS, CURRENT = "tuned", "stock defaults", "current"
+
+
+def best_of(policy: str) -> str:
+    return f"best {policy}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contender(ReportedRun):
     """The summary is at the trace's own rate. The values are the objective's."""
 
+    vllm_flags: Mapping[str, object]
     value: float
     value_if_slower: float | None
     value_if_faster: float | None

@@ -9,9 +9,11 @@ from patcher.knobs.env_file import EnvFile
 from patcher.knobs.fleet import Fleet
 from patcher.knobs.resolve import resolve
 from patcher.knobs.saving import save_knobs
+from patcher.knobs.vllm_flags import switches_in
 from patcher.launch.plan import plan_launch
 
 KNOBS = {"max_num_seqs": 8, "prefill_policy": "adaptive", "target_itl_ms": 47.5}
+HOLD = {"enable_prefill_hold": True}
 LINES = b"PROFILE=stock\nMAX_NUM_SEQS=8\nPREFILL_POLICY=adaptive\nTARGET_ITL_MS=47.5\n"
 
 
@@ -40,6 +42,47 @@ def test_knob_lines_change_in_place_and_stale_ones_go(tmp_path):
     )
     save_knobs(path, {"max_num_seqs": 8}, overwrite=True)
     assert path.read_bytes() == b"A=1\r\n\r\nMAX_NUM_SEQS=8\r\nB=2\r\nPROFILE=stock\r\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("EXTRA_ARGS=", "EXTRA_ARGS=--enable-prefill-hold"),
+        (
+            "EXTRA_ARGS=--cache_aware_admission_window=8 -x 1",
+            "EXTRA_ARGS=-x 1 --enable-prefill-hold",
+        ),
+        (
+            """EXTRA_ARGS=--a '{"b": 1}' --key ${KEY} # why""",
+            """EXTRA_ARGS=--a '{"b": 1}' --key ${KEY} --enable-prefill-hold # why""",
+        ),
+        ('export EXTRA_ARGS: "-x #1"\r', 'export EXTRA_ARGS: "-x #1 --enable-prefill-hold"\r'),
+        (
+            "EXTRA_ARGS='--enable-prefill-hold a/b\n  --cache-aware-admission-window 8'",
+            "EXTRA_ARGS='a/b --enable-prefill-hold'",
+        ),
+    ],
+)
+def test_stocks_flags_replace_those_of_an_earlier_answer_and_no_others(tmp_path, before, after):
+    path = tmp_path / ".env"
+    path.write_bytes(f"#EXTRA_ARGS=-y\n{before}\nA=1\n".encode())
+    for _ in range(2):
+        save_knobs(path, {}, overwrite=True, flags=HOLD)
+        assert path.read_bytes().decode().startswith(f"#EXTRA_ARGS=-y\n{after}\nA=1\n")
+    assert switches_in(EnvFile(path).variables()["EXTRA_ARGS"]) == HOLD
+    save_knobs(path, KNOBS, overwrite=True)
+    assert "hold" not in path.read_text()
+
+
+def test_a_flags_value_from_a_models_config_stays_text(tmp_path):
+    with pytest.raises(UserError, match="cannot be saved"):
+        save_knobs(tmp_path / ".env", {}, overwrite=True, flags={"hf_overrides.a": "1 --b"})
+
+
+def test_an_image_that_the_user_chose_stays(tmp_path):
+    for image in ("first:1", "second:2"):
+        save_knobs(tmp_path / ".env", {}, overwrite=True, fleet=Fleet(image=image))
+    assert EnvFile(tmp_path / ".env").variables()["BASE_IMAGE"] == "first:1"
 
 
 def test_a_file_of_secrets_stays_private_and_a_link_stays_a_link(tmp_path):
@@ -107,9 +150,9 @@ def test_what_the_first_release_saved_means_the_same(name, knobs):
 def test_both_kubernetes_forms_start_the_same_server(tmp_path):
     knobs = KNOBS | {"kv_offload_gib": 1, "target_ttft_ms": 900, "shed_late": 1}
     path, saved = tmp_path / "values.yaml", {}
-    fleet = Fleet("a/b", 2, 3, max_model_len=4096)
+    fleet = Fleet("a/b", 2, 3, options={"max_model_len": 4096})
     for form in ("env", "args"):
-        save_knobs(path, knobs, overwrite=True, kubernetes=form, fleet=fleet)
+        save_knobs(path, knobs, overwrite=True, kubernetes=form, flags=HOLD, fleet=fleet)
         saved |= yaml.safe_load(path.read_text())
     command = plan_launch([], {each["name"]: each["value"] for each in saved["env"]}).command
     assert (sorted(command[2:]), saved["replicas"]) == (sorted(saved["args"]), 3)

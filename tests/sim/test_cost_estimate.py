@@ -10,7 +10,10 @@ from patcher.errors import UserError
 from patcher.sim.cost import REFERENCE
 from patcher.sim.estimate.accuracy import EXPECTED_ERROR, FITTED
 from patcher.sim.estimate.config import ModelConfig, read_config
-from patcher.sim.estimate.precision import precision
+from patcher.sim.estimate.gpus import GPUS
+from patcher.sim.estimate.length import overrides_for
+from patcher.sim.estimate.precision import precision, quantised
+from patcher.sim.estimate.roofline import Deployment, estimate_machine
 from patcher.sim.estimate.stack import count_layers
 from patcher.sim.estimate.weights import Part, count_weights
 
@@ -233,6 +236,39 @@ def test_a_step_reads_the_experts_that_its_tokens_reach(machine):
     every_ms = 32 * 8 * 3 * 4096 * 14336 * 2 / (4800e6 * FITTED.memory)
     read = (cost.expert_read_ms, cost.expert_read_per_token_us / 1e3)
     assert read == pytest.approx((every_ms, every_ms * 2 / 8))
+
+
+def test_data_parallel_ranks_divide_the_experts_and_keep_caches_of_their_own():
+    config = ModelConfig("model", DEEPSEEK_V3)
+    split = estimate_machine(config, Deployment(GPUS["b200"], tensor_parallel=8))
+    rank = estimate_machine(config, Deployment(GPUS["b200"], data_parallel=8))
+    assert rank.cost.expert_read_ms == pytest.approx(split.cost.expert_read_ms)
+    assert rank.cost.weight_read_ms == pytest.approx(8 * split.cost.weight_read_ms)
+    assert rank.kv_bytes_per_token == 61 * 576 * 2
+    # Split by heads, each GPU would keep a copy of the one latent cache.
+    assert 6 * split.shape.kv_tokens < 8 * rank.shape.kv_tokens < 8 * split.shape.kv_tokens
+
+
+def test_a_nested_models_length_is_overridden_in_its_section():
+    rope = {"rope_type": "default", "rope_theta": 5, "mrope_section": [1, 2]}
+    config = quantised(ModelConfig("", {"text_config": QWEN_3B | {"rope_parameters": rope}}), "fp8")
+    assert overrides_for(config, 32768) == {}
+    overrides = overrides_for(config, 65536)
+    assert overrides["hf_overrides.text_config.rope_parameters.mrope_section"] == "[1,2]"
+    assert overrides["hf_overrides.text_config.rope_parameters.factor"] == "2.0"
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {},
+        {"rope_scaling": {"rope_type": "llama3"}},
+        {"rope_scaling": {"type": "yarn", "factor": 2}},
+    ],
+)
+def test_a_length_that_yarn_cannot_give_is_refused(rope):
+    with pytest.raises(UserError, match="would not start"):
+        overrides_for(ModelConfig("", QWEN_3B | rope), 65537)
 
 
 def test_sparse_attention_makes_long_prompts_cheaper(machine):

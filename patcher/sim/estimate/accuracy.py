@@ -54,10 +54,12 @@ _UNMEASURED = {
 }
 
 
-def rough_spots(config: ModelConfig, gpu: Gpu) -> list[str]:
+def rough_spots(config: ModelConfig, gpu: Gpu, ranks: int = 1) -> list[str]:
     """Where to expect more than the usual error."""
     kinds, notes = count_layers(config), []
     unmeasured = [feature for key, feature in _UNMEASURED.items() if config.get(key)]
+    if ranks > 1:
+        unmeasured.append("data-parallel ranks")
     if kinds[Kind.RECURRENT]:
         unmeasured.append("recurrent layers")
     window = kinds[Kind.SLIDING] and config.count("sliding_window", "attention_chunk_size")

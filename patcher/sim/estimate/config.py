@@ -4,6 +4,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NoReturn
@@ -40,16 +41,17 @@ class ModelConfig:
     def __init__(self, name: str, values: dict[str, Any], where: str = "config.json") -> None:
         self.name, self._where = name, where
         # A multimodal model nests its language model, but keeps dtype and quantisation outside.
-        sections = (values.get(key) for key in _TEXT_SECTIONS)
-        nested = next((each for each in sections if isinstance(each, dict)), values)
+        section = next((key for key in _TEXT_SECTIONS if isinstance(values.get(key), dict)), "")
+        nested, self.section = values[section] if section else values, section and f"{section}."
         self._values = values | {key: value for key, value in nested.items() if value is not None}
         self._values = _FAMILIES.get(str(self.get("model_type")), {}) | self._values
         if blocks := self.by_layer("block_configs"):
             self._values |= self._as_average_layers(blocks)
 
     def changed(self, **values: Any) -> "ModelConfig":
-        flat = {key: value for key, value in self._values.items() if key not in _TEXT_SECTIONS}
-        return ModelConfig(self.name, flat | values, self._where)
+        other = copy(self)
+        other._values = self._values | values
+        return other
 
     def get(self, *keys: str) -> Any:
         """The first of these that is set."""

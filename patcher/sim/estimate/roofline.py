@@ -10,6 +10,7 @@ from patcher.sim.estimate import layers
 from patcher.sim.estimate.accuracy import EXPECTED_ERROR, FITTED, Efficiency
 from patcher.sim.estimate.config import DoesNotFit, ModelConfig
 from patcher.sim.estimate.gpus import Gpu, is_at_least
+from patcher.sim.estimate.length import own_length
 from patcher.sim.estimate.lookback import lookback
 from patcher.sim.estimate.precision import has_fp8_cache, precision
 from patcher.sim.estimate.stack import Kind, count_layers
@@ -32,6 +33,8 @@ class Deployment:
     memory_utilization: float | None = None  # None: the release's default.
     kv_value_bytes: int = 2  # At most: a checkpoint may ask for 1.
     vllm: str = TESTED_RELEASES[-1]
+    # Ranks, each with a copy of all but the routed experts, which they divide among them.
+    data_parallel: int = 1
 
     @property
     def usable_gib(self) -> float:
@@ -43,8 +46,10 @@ class Deployment:
 
 
 def estimate_machine(config: ModelConfig, deployment: Deployment) -> Machine:
+    """The times and the cache are those of one data-parallel rank."""
     estimate, gpu, count = Estimate(config, deployment), deployment.gpu, deployment.tensor_parallel
-    where = f"{count} x {gpu.name}" if count > 1 else gpu.name
+    gpus = count * deployment.data_parallel
+    where = f"{gpus} x {gpu.name}" if gpus > 1 else gpu.name
     return Machine(
         f"{config.name} on {where} (data sheet; {EXPECTED_ERROR})",
         estimate.cost(),
@@ -62,6 +67,12 @@ class Estimate:
         self._config, self._deployment = config, deployment
         self._gpu, self._gpus = deployment.gpu, deployment.tensor_parallel
         self._kinds = kinds = count_layers(config)
+        self._ranks = deployment.data_parallel
+        if self._ranks > 1 and not kinds[Kind.EXPERTS]:
+            raise DoesNotFit(
+                f"{config.name} has no experts, so its ranks would be independent replicas; "
+                "leave out --data-parallel-size"
+            )
         self._weights = weights = count_weights(config, kinds)
         self._bytes: dict[Part, float] = {}
         self._flops: dict[Part, float] = {}  # For each token, as if at the 16-bit rate.
@@ -71,8 +82,9 @@ class Estimate:
                 speed_up = 4 if self._gpu.has_fp4 else 1
             elif stored.narrow_arithmetic and self._gpu.has_fp8:
                 speed_up = 2
-            used = weights.routed_share if part is Part.ROUTED_EXPERTS else 1
-            self._bytes[part] = count * stored.weight_bytes / self._gpus
+            is_routed = part is Part.ROUTED_EXPERTS
+            used, ranks = (weights.routed_share, self._ranks) if is_routed else (1, 1)
+            self._bytes[part] = count * stored.weight_bytes / self._gpus / ranks
             self._flops[part] = 2 * count * used / speed_up / self._gpus
         value_bytes = 1 if has_fp8_cache(config) else deployment.kv_value_bytes
         self._lookback = lookback(config, kinds, self._gpus, value_bytes)
@@ -95,8 +107,13 @@ class Estimate:
         dense_bytes = self._weight_bytes(self._weights.output_head) - expert_bytes
 
         fixed_us = kinds.total() * (reached.layer_us + reached.all_reduce_us * log2(gpus))
-        fixed_us += kinds[Kind.EXPERTS] * reached.routing_us
+        ranks = self._ranks
+        fixed_us += kinds[Kind.EXPERTS] * (reached.routing_us + reached.all_reduce_us * log2(ranks))
         ring_bytes = kinds.total() * self._vector_bytes * 2 * (gpus - 1) / gpus
+        # The experts gather every rank's tokens and scatter them back. A step is timed by its
+        # slowest rank, as if the others had as many.
+        ring_bytes += kinds[Kind.EXPERTS] * self._vector_bytes * 2 * (ranks - 1)
+        reached_bytes = expert_bytes * self._weights.routed_share * ranks
         serial_s = (
             ring_bytes / (gpu.link_gb_s * 1e9 * reached.link)
             + expert_flops / flops_per_s
@@ -115,7 +132,7 @@ class Estimate:
             serial_per_token_us=serial_s * 1e6,
             per_request_us=reached.sampling_us + request_bytes / bytes_per_s * 1e6,
             expert_read_ms=expert_bytes / bytes_per_s * 1e3,
-            expert_read_per_token_us=expert_bytes * self._weights.routed_share / bytes_per_s * 1e6,
+            expert_read_per_token_us=reached_bytes / bytes_per_s * 1e6,
         )
 
     def shape(self) -> ModelShape:
@@ -130,7 +147,7 @@ class Estimate:
                 f"{stored / _GIB:.1f} GiB of each GPU, and {usable:.1f} GiB is usable; "
                 "raise --tensor-parallel-size or choose a larger GPU"
             )
-        length = self._config.count("max_position_embeddings", "n_positions", "seq_length")
+        length = own_length(self._config)
         return ModelShape(length, blocks * block_size, block_size, bool(self._state_bytes))
 
     def _weight_bytes(self, unquantised: int) -> float:

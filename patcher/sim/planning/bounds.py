@@ -19,7 +19,7 @@ class Bounds:
         self.span_s = 0.0 if trace.is_closed_loop else trace.requests[-1].arrival_s
         total = sum(request.prompt_tokens for request in trace.requests)
         cached = sum(tokens for _, tokens in self._requests)
-        self.reusable_share = cached / max(1, total)
+        self.mean_uncached_tokens = (total - cached) / len(trace.requests)
         self.distinct_tokens = total - cached + sum(r.output_tokens for r in trace.requests)
 
     def idle_share(self, machine: Machine, targets: Targets) -> float:
@@ -32,14 +32,15 @@ class Bounds:
 
         return fmean(is_met(request, cached) for request, cached in self._requests)
 
-    def fewest_replicas(self, machine: Machine) -> int:
+    def fewest_replicas(self, machine: Machine, ranks: int = 1) -> int:
         """Fewer would fall behind, even if batches were so large that weights were free to read."""
+        token_us = _least_token_us(machine.cost)
         busy_s = sum(
-            _least_work_s(machine.cost, request, cached)
+            _least_work_s(machine.cost, token_us, request, cached)
             for request, cached in self._requests
             if _fits(request, machine)
         )
-        return max(1, ceil(busy_s / self.span_s)) if self.span_s else 1
+        return max(1, ceil(busy_s / ranks / self.span_s)) if self.span_s else 1
 
 
 def _fits(request: Request, machine: Machine) -> bool:
@@ -58,9 +59,16 @@ def _when_idle(cost: CostModel, request: Request, cached: int) -> RequestResult:
     return result
 
 
-def _least_work_s(cost: CostModel, request: Request, cached: int) -> float:
+def _least_token_us(cost: CostModel) -> float:
+    """Between a curve's points, and beyond them, a token costs no less than at one of them."""
+    points = zip(cost.curve.tokens, cost.curve.ms, strict=True) if cost.curve else ()
+    measured_us = min((1e3 * ms / tokens for tokens, ms in points), default=0.0)
+    return cost.per_token_us + cost.serial_per_token_us + measured_us
+
+
+def _least_work_s(cost: CostModel, token_us: float, request: Request, cached: int) -> float:
     new, decodes = request.prompt_tokens - cached, max(0, request.output_tokens - 1)
-    layers_us = (cost.per_token_us + cost.serial_per_token_us) * (new + decodes)
+    layers_us = token_us * (new + decodes)
     attention_ns = cost.per_attention_pair_ns * new * (cached + new / 2)
     attention_ns += cost.per_cached_token_ns * decodes * (request.prompt_tokens + decodes / 2)
     return (layers_us + cost.per_request_us * decodes) / 1e6 + attention_ns / 1e9

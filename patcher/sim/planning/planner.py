@@ -3,29 +3,29 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from math import floor
-from statistics import fmean
 
-from patcher.knobs.table import KV_OFFLOAD, SEQUENCES
 from patcher.results import Summary, Targets
 from patcher.results.plan import Option, Plan
 from patcher.results.summarise import summarise
 from patcher.results.summary import DEFAULT_SHORT_TOKENS
+from patcher.rewrite.releases import TESTED_RELEASES
 from patcher.sim.cost import Machine
 from patcher.sim.estimate.accuracy import TPOT_ERROR, TTFT_ERROR
-from patcher.sim.job import Run, job_for
+from patcher.sim.job import Run
 from patcher.sim.planning.bounds import Bounds
-from patcher.sim.planning.search import HOLDS, FleetSearch, Layout, Replica, Setting
+from patcher.sim.planning.search import HOLDS, FleetSearch, Judge, Layout, Replica
+from patcher.sim.planning.settings import Setting, candidate_for, first_and_changes
 from patcher.sim.simulator import SettingRefused, Simulator
-from patcher.sim.tuning.candidate import STOCK_DEFAULTS, Candidate
-from patcher.sim.tuning.space import families
+from patcher.sim.tuning.candidate import Candidate
+from patcher.sim.tuning.trials import Conditions, Problem
 from patcher.workload import Trace
 
-POLICIES = ("stock", "adaptive")
+POLICIES = ("adaptive", "stock")
 SLOWDOWN = 1 + max(TPOT_ERROR, TTFT_ERROR)
 # A policy could hold the share by leaving its longest prompts until the trace has ended.
 _DRAIN_SHARE = 0.1
-_WORTH_CACHING = 0.05
 _BLOCKS_PER_PROMPT = 32
 
 
@@ -40,148 +40,186 @@ class Question:
     prices: Mapping[str, float] = field(default_factory=dict)
     engine_options: Mapping[str, object] = field(default_factory=dict)
     short_tokens: int = DEFAULT_SHORT_TOKENS
+    vllm: str = TESTED_RELEASES[-1]
 
 
 class Planner:
     def __init__(self, question: Question) -> None:
         self._question, self._bounds = question, Bounds(question.trace)
-        self._options: dict[tuple[str, str], Option] = {}
+        self._problem = cache(self._new_problem)
+        self._found: dict[tuple[str, str, bool], tuple[Option, Layout]] = {}
         self._simulations = 0
         self.ruled_out: list[str] = []
-        self.replicas: dict[str, list[Replica]] = {}
-        for gpu in dict.fromkeys(replica.gpu for replica in question.replicas):
-            if kept := self._prune([each for each in question.replicas if each.gpu == gpu]):
-                self.replicas[gpu] = kept
+        # By GPU, and whether the KV cache is narrowed to fp8.
+        self.replicas: dict[tuple[str, bool], list[Replica]] = {}
+        for key in dict.fromkeys((each.gpu, each.fp8) for each in question.replicas):
+            kept, reason = self._prune([r for r in question.replicas if (r.gpu, r.fp8) == key])
+            if kept:
+                self.replicas[key] = kept
+            elif not key[1]:
+                self.ruled_out.append(f"{key[0]}: {reason}")
 
     def plan(self, simulator: Simulator, progress: Callable[[], object] = lambda: None) -> Plan:
         """Ctrl-C gives the best so far, unless no fleet has held yet."""
         self._simulator, self._progress = simulator, progress
 
         async def search_all() -> None:
-            await asyncio.gather(*(self._search(g, p) for p in POLICIES for g in self.replicas))
+            gpus = [gpu for gpu, fp8 in self.replicas if not fp8]
+            await asyncio.gather(*(self._search(g, p) for g in gpus for p in POLICIES))
+            await asyncio.gather(self._run_slower(), self._search_with_fp8())
 
         try:
             asyncio.run(search_all())
         except KeyboardInterrupt:
-            if not self._options:
+            if not self._found:
                 raise
             return self.outcome(interrupted=True)
         return self.outcome()
 
     def outcome(self, interrupted: bool = False) -> Plan:
-        def rank(option: Option) -> tuple[float, float, bool]:
-            margin = round(option.inside_targets_if_slower or 0, 2)
-            return option.cost_per_hour or option.gpus, -margin, option.policy != "stock"
-
-        options = sorted((self._options[key] for key in sorted(self._options)), key=rank)
-        share, ruled_out = self._question.share, sorted(self.ruled_out)
-        return Plan(options, ruled_out, share, SLOWDOWN, self._simulations, interrupted)
-
-    def _prune(self, replicas: list[Replica]) -> list[Replica]:
-        """One GPU's replicas that might hold, the likeliest first."""
-        question, gpu = self._question, replicas[0].gpu
-        idle = {r.gpus: self._bounds.idle_share(r.machine, question.targets) for r in replicas}
-        able = [
-            replace(each, fewest=self._bounds.fewest_replicas(each.machine))
-            for each in replicas
-            if idle[each.gpus] >= question.share
-        ]
-        if not able:
-            best = max(replicas, key=lambda each: idle[each.gpus])
-            length = best.machine.shape.max_model_len
-            over = sum(r.prompt_tokens + r.output_tokens > length for r in question.trace.requests)
-            cause = f"; {over:,} are over the model length of {length:,}" if over else ""
-            self.ruled_out.append(
-                f"{gpu}: even on an idle server with every prefix cached, "
-                f"{1 - idle[best.gpus]:.1%} of requests miss the targets at the best "
-                f"tensor parallel size, {best.gpus}{cause}"
+        def rank(option: Option) -> tuple[float, bool, float, str]:
+            inside = option.summary["inside_targets"] or 0
+            return (
+                option.cost_per_hour or option.gpus,
+                option.policy != "stock",
+                -inside,
+                option.gpu,
             )
-        elif (fewest := min(each.fewest * each.gpus for each in able)) > question.most_gpus:
-            self.ruled_out.append(f"{gpu}: the work alone needs {fewest} GPUs, over --max-gpus")
-            return []
-        # The less that an idle server has to spare, the further from its bound a fleet must stay.
-        spare = {size: max(1e-6, share - question.share) for size, share in idle.items()}
-        return sorted(able, key=lambda each: each.fewest * each.gpus / spare[each.gpus])
 
-    async def _search(self, gpu: str, policy: str) -> None:
-        question, replicas = self._question, self.replicas[gpu]
+        def options(fp8: bool) -> list[Option]:
+            return sorted((o for o, on in self._found.values() if on.replica.fp8 == fp8), key=rank)
 
-        async def judge(layout: Layout) -> float:
-            if layout.setting.host_tier and not self._tier_could_help(layout):
-                return 0.0
-            try:
-                run = await self._simulate(layout, policy)
-            except SettingRefused:
-                if not layout.setting.knobs and not layout.setting.host_tier:
-                    raise
-                return 0.0
-            if run.gave_up:
-                return len(run.results) / len(question.trace.requests)
-            summary = self._summarise(run)
-            if (inside := summary["inside_targets"] or 0) < question.share or self._lags(run):
-                return 1 + min(inside, question.share) / 2
-            self._options[gpu, policy] = self._option(layout, policy, summary)
-            return HOLDS
-
-        starts = min(len(self._starts(each.machine, policy)) for each in replicas)
-        changes: list[dict[str, object]] = [{"knobs": index} for index in range(1, starts)]
-        routings = ["power_of_two"]
-        if self._bounds.reusable_share >= _WORTH_CACHING:
-            has_sessions = any(request.session for request in question.trace.requests)
-            routings = ["cache_aware", *["consistent_hash"] * has_sessions, *routings]
-            changes.insert(0, {"host_tier": True})
-        changes += [{"routing": routing} for routing in routings[1:]]
-        search = FleetSearch(replicas, question.most_gpus, judge)
-        await search.run(Setting(routings[0]), changes)
-        if search.best is None:
-            limit = f"no fleet tried, of up to {question.most_gpus} GPUs, holds the share"
-            self.ruled_out.append(f"{gpu} with {policy}: {limit}")
-            return
-        slower = self._summarise(await self._simulate(search.best, policy, SLOWDOWN))
-        self._options[gpu, policy] = replace(
-            self._options[gpu, policy], inside_targets_if_slower=slower["inside_targets"]
+        share, ruled_out = self._question.share, sorted(self.ruled_out)
+        return Plan(
+            options(False),
+            options(True),
+            ruled_out,
+            share,
+            SLOWDOWN,
+            self._simulations,
+            interrupted,
         )
 
+    def _prune(self, replicas: list[Replica]) -> tuple[list[Replica], str]:
+        """One GPU's replicas that might hold, the likeliest first, and why if there are none."""
+        question = self._question
+        idle = {r: self._bounds.idle_share(r.machine, question.targets) for r in replicas}
+        able = [
+            replace(each, fewest=self._bounds.fewest_replicas(each.machine, each.ranks))
+            for each in replicas
+            if idle[each] >= question.share
+        ]
+        if not able:
+            best = max(replicas, key=idle.__getitem__)
+            return [], (
+                f"even on an idle server with every prefix cached, {1 - idle[best]:.1%} of "
+                f"requests miss the targets on the best replica, of {best.gpus} GPUs"
+            )
+        if (fewest := min(each.fewest * each.gpus for each in able)) > question.most_gpus:
+            return [], f"the work alone needs {fewest} GPUs, over --max-gpus"
+        return sorted(able, key=lambda each: (each.fewest * each.gpus, -idle[each])), ""
+
+    async def _search(self, gpu: str, policy: str, fp8: bool = False) -> None:
+        question, replicas = self._question, self.replicas[gpu, fp8]
+        search = FleetSearch(replicas, question.most_gpus, self._judge_for(policy))
+        await search.run(*first_and_changes(policy, self._problem(replicas[0])))
+        if search.best is None and not fp8:
+            limit = f"no fleet tried, of up to {question.most_gpus} GPUs, holds the share"
+            self.ruled_out.append(f"{gpu} with {policy}: {limit}")
+
+    async def _search_with_fp8(self) -> None:
+        """It changes the output, so it is only asked whether it beats the cheapest fleet."""
+        able = [gpu for gpu, fp8 in self.replicas if fp8]
+        cheapest = next((o for o in self.outcome().options if o.gpu in able), None)
+        if not able:
+            return
+        gpu, policy = (cheapest.gpu, cheapest.policy) if cheapest else (able[0], POLICIES[0])
+        if cheapest:
+            rival = self._found[gpu, policy, False][1]
+            search = FleetSearch(self.replicas[gpu, True], rival.gpus, self._judge_for(policy))
+            await search.undercut(rival)
+        else:
+            await self._search(gpu, policy, fp8=True)
+
+    async def _run_slower(self) -> None:
+        """Only for the answer, as each such run is a whole one."""
+        for best in self.outcome().options[:1]:
+            layout = self._found[key := (best.gpu, best.policy, False)][1]
+            slower = self._summarise(await self._simulate(layout, best.policy, SLOWDOWN))
+            self._found[key] = (
+                replace(best, inside_targets_if_slower=slower["inside_targets"]),
+                layout,
+            )
+
+    def _judge_for(self, policy: str) -> Judge:
+        grades: dict[object, float] = {}
+
+        async def judge(layout: Layout) -> float:
+            routing = layout.count > 1 and layout.setting.routing
+            key = layout.replica, layout.count, routing, self._candidate(layout, policy)
+            if key not in grades:
+                grades[key] = await self._grade(layout, policy)
+            return grades[key]
+
+        return judge
+
+    async def _grade(self, layout: Layout, policy: str) -> float:
+        question, replica = self._question, layout.replica
+        try:
+            run = await self._simulate(layout, policy)
+        except SettingRefused:
+            # Some releases refuse a policy on ranks in lock step, or a tier for some models.
+            if replica.ranks == 1 and layout.setting == Setting(layout.setting.routing):
+                raise
+            return 0.0
+        if run.gave_up:
+            return len(run.results) / len(question.trace.requests)
+        summary = self._summarise(run)
+        if (inside := summary["inside_targets"] or 0) < question.share or self._lags(run):
+            return 1 + min(inside, question.share) / 2
+        self._found[replica.gpu, policy, replica.fp8] = (
+            self._option(layout, policy, summary),
+            layout,
+        )
+        return HOLDS
+
     async def _simulate(self, layout: Layout, policy: str, slowdown: float = 1.0) -> Run:
-        question, trace = self._question, self._question.trace
-        machine = _with_coarse_blocks(layout.replica.machine, trace)
-        machine = replace(machine, cost=machine.cost.scaled(slowdown))
-        settings = self._candidate(layout, policy).settings
-        job = job_for(trace, machine, settings, **question.engine_options)
+        question = self._question
+        job = self._problem(layout.replica).job(
+            self._candidate(layout, policy), Conditions(0, slowdown)
+        )
         job = replace(job, replicas=layout.count, routing=layout.setting.routing, rough=True)
         if slowdown == 1:
-            may_miss = floor(round((1 - question.share) * len(trace.requests), 6))
+            may_miss = floor(round((1 - question.share) * len(question.trace.requests), 6))
             job = replace(job, give_up=(question.targets, may_miss + 1))
         run = await asyncio.wrap_future(self._simulator.submit(job))
         self._simulations += 1
         self._progress()
         return run
 
-    def _starts(self, machine: Machine, policy: str) -> list[Candidate]:
-        """The tuner's starting points with the most sequences, the likeliest first."""
+    def _new_problem(self, replica: Replica) -> Problem:
         question = self._question
-        space = families(question.trace, machine, question.targets)
-        [family] = (each for each in space if each.policy == policy)
-        most = family.starts[0][SEQUENCES]
-        family = replace(family, starts=[s for s in family.starts if s[SEQUENCES] == most])
-        starts = [family.candidate(seed) for seed in family.seeds()]
-        if policy == "stock":  # small chunks meet latency targets most often
-            return list(dict.fromkeys([*reversed(starts), STOCK_DEFAULTS]))
-        return list(dict.fromkeys([starts[:2][-1], *starts]))
+        return Problem(
+            question.trace,
+            _with_coarse_blocks(replica.machine, self._bounds.mean_uncached_tokens),
+            question.targets,
+            "share",
+            question.share,
+            question.engine_options,
+            host_memory_gib=question.host_gib_per_gpu * replica.tensor_parallel,
+            ranks=replica.ranks,
+            vllm=question.vllm,
+        )
 
     def _candidate(self, layout: Layout, policy: str) -> Candidate:
-        start = self._starts(layout.replica.machine, policy)[layout.setting.knobs]
-        values = {knob: setting.value for knob, setting in start.settings.by_knob.items()}
-        if layout.setting.host_tier:
-            values[KV_OFFLOAD] = self._question.host_gib_per_gpu * layout.replica.gpus
-        return Candidate.explicit(values)
-
-    def _tier_could_help(self, layout: Layout) -> bool:
         """The tier copies what the GPUs hold, so it must be larger, and they must be too small."""
-        machine = layout.replica.machine
-        tier_bytes = self._question.host_gib_per_gpu * layout.replica.gpus * 2**30
-        is_larger = tier_bytes > machine.shape.kv_tokens * machine.kv_bytes_per_token
-        return is_larger and layout.count * machine.shape.kv_tokens < self._bounds.distinct_tokens
+        problem, setting = self._problem(layout.replica), layout.setting
+        tokens, caches = problem.machine.shape.kv_tokens, layout.count * layout.replica.ranks
+        tier_bytes = (problem.host_memory_gib or 0) * 2**30
+        is_larger = tier_bytes > tokens * problem.machine.kv_bytes_per_token
+        if not is_larger or caches * tokens >= self._bounds.distinct_tokens:
+            setting = replace(setting, host_tier=False)
+        return candidate_for(policy, problem, setting)
 
     def _lags(self, run: Run) -> bool:
         if not (span_s := self._bounds.span_s):
@@ -194,29 +232,31 @@ class Planner:
         return summarise(run.results, "modelled", question.targets, question.short_tokens)
 
     def _option(self, layout: Layout, policy: str, summary: Summary) -> Option:
-        replica = layout.replica
+        replica, candidate = layout.replica, self._candidate(layout, policy)
         price = self._question.prices.get(replica.gpu)
         return Option(
             gpu=replica.gpu,
             policy=policy,
             gpus=layout.gpus,
-            tensor_parallel_size=replica.gpus,
+            tensor_parallel_size=replica.tensor_parallel,
+            data_parallel_size=replica.ranks,
             replicas=layout.count,
             routing=layout.setting.routing if layout.count > 1 else None,
             max_model_len=replica.machine.shape.max_model_len,
-            knobs=self._candidate(layout, policy).knobs,
+            knobs=candidate.knobs,
+            vllm_flags=candidate.flags,
             cost_per_hour=price and price * layout.gpus,
             summary=summary,
         )
 
 
-def _with_coarse_blocks(machine: Machine, trace: Trace) -> Machine:
-    """Blocks that are small beside the prompts barely change a result, and many are slow to run."""
+def _with_coarse_blocks(machine: Machine, uncached_tokens: float) -> Machine:
+    """Blocks that are small beside what a prompt adds barely change a result, and run faster."""
     shape = machine.shape
-    mean_tokens = fmean(request.prompt_tokens for request in trace.requests)
-    limit = min(mean_tokens / _BLOCKS_PER_PROMPT, trace.block_tokens or mean_tokens)
     size = shape.block_size
-    while 2 * size <= limit and not shape.hybrid and not shape.window:
+    while (
+        2 * size <= uncached_tokens / _BLOCKS_PER_PROMPT and not shape.hybrid and not shape.window
+    ):
         size *= 2
     tokens = shape.kv_tokens + -shape.kv_tokens % size  # The longest request must still fit.
     return replace(machine, shape=replace(shape, block_size=size, kv_tokens=tokens))

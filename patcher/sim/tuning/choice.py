@@ -9,8 +9,7 @@ from patcher.sim.tuning.trials import Trials
 SLOWER, FASTER = 1.2, 0.8
 SLOWDOWNS = (1.0, SLOWER, FASTER)
 # A setting survives the error if it stays this near the best finalist under each cost model.
-_SURVIVES_WITHIN = 0.05
-_AS_GOOD_WITHIN = 0.01
+SURVIVES_WITHIN = 0.05
 
 
 def ranked(trials: Trials, candidates: Iterable[Candidate]) -> list[Candidate]:
@@ -18,31 +17,19 @@ def ranked(trials: Trials, candidates: Iterable[Candidate]) -> list[Candidate]:
 
 
 def choose(trials: Trials, finalists: Sequence[Candidate], slowdowns: Sequence[float]) -> Candidate:
-    """The best that survives, or if none does, the one that falls least behind."""
+    """The best that survives, or else falls least behind, unless a simpler one is as good."""
     finalists = ranked(trials, finalists)
     most = merit(trials, finalists[0]).completed
     finalists = [each for each in finalists if merit(trials, each).completed == most]
-    regrets = {
-        each: max(_shortfall(trials, each, rival, slowdowns) for rival in finalists)
-        for each in finalists
-    }
-    allowed = max(_SURVIVES_WITHIN, min(regrets.values()))
-    return next(each for each in finalists if regrets[each] <= allowed)
 
+    def regret(candidate: Candidate) -> float:
+        return max(
+            1 - merit(trials, candidate, slowdown).value / best if best else 0.0
+            for slowdown in slowdowns
+            for best in [max(merit(trials, each, slowdown).value for each in finalists)]
+        )
 
-def is_as_good(
-    trials: Trials, candidate: Candidate, rival: Candidate, slowdowns: Sequence[float]
-) -> bool:
-    own, other = merit(trials, candidate), merit(trials, rival)
-    if not other.value:  # Where nothing meets the targets, nearer is better.
-        return own >= other
-    shortfall = _shortfall(trials, candidate, rival, slowdowns)
-    return own.completed >= other.completed and shortfall <= _AS_GOOD_WITHIN
-
-
-def _shortfall(
-    trials: Trials, candidate: Candidate, rival: Candidate, slowdowns: Sequence[float]
-) -> float:
-    """The largest fraction of the rival's value that the candidate lacks."""
-    pairs = ((merit(trials, candidate, s).value, merit(trials, rival, s).value) for s in slowdowns)
-    return max((1 - own / other for own, other in pairs if other), default=0.0)
+    allowed = max(SURVIVES_WITHIN, min(map(regret, finalists)))
+    steady = next(each for each in finalists if regret(each) <= allowed)
+    ties = (each for each in finalists if merit(trials, each).is_as_good(merit(trials, steady)))
+    return min([steady, *ties], key=lambda each: each.complexity)

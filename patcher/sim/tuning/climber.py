@@ -1,11 +1,11 @@
 """A pattern search over one policy's ladders. Its path does not depend on which run ends first."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from itertools import combinations, product
+from collections.abc import Iterable
+from itertools import product
 
 from patcher.sim.tuning.candidate import Candidate
-from patcher.sim.tuning.merit import WORST, trial_merit
+from patcher.sim.tuning.merit import WORST, Merit, trial_merit
 from patcher.sim.tuning.space import Family, Position
 from patcher.sim.tuning.trials import AS_GIVEN, Conditions, Trials
 
@@ -18,7 +18,7 @@ class Climber:
     ) -> None:
         self.family, self.position, self.merit = family, start, WORST
         self.conditions = conditions
-        self.tried: set[Candidate] = set()
+        self._tried: set[Candidate] = set()
         self._trials = trials
 
     @property
@@ -28,37 +28,40 @@ class Climber:
     def under(self, conditions: Conditions) -> "Climber":
         return Climber(self._trials, self.family, self.position, conditions)
 
-    async def climb(self, runs: int) -> None:
-        """Tries at most `runs` more settings. It may be called again."""
-        limit = len(self.tried) + runs
-        await self._try([self.position], limit)
-        while len(self.tried) < limit:
-            before = len(self.tried)
+    async def climb(self, runs: int, starts: Iterable[Position] = ()) -> None:
+        """From the best of the starts, tries at most `runs` more settings."""
+        await self._try([self.position, *starts], None)
+        limit, before = len(self._tried) + runs, 0
+        while before < len(self._tried) < limit:
+            before = len(self._tried)
             for stride, axis in product(_STRIDES, range(len(self.position))):
-                while await self._try(self._along(axis, stride), limit):
+                while await self._try(self._along(axis, stride), limit - len(self._tried)):
                     pass
-            if len(self.tried) == before:
-                # No single knob helps, but two at once may follow a ridge.
-                await self._try(self._diagonals(), limit)
-            if len(self.tried) == before:
-                return
 
-    async def _try(self, positions: Iterable[Position], limit: int) -> bool:
+    async def simplest(self) -> Candidate:
+        """The best, without each knob that gains nothing."""
+        position = self.position
+        for axis, rung in enumerate(self.family.plain()):
+            simpler = (*position[:axis], rung, *position[axis + 1 :])
+            own, other = self.family.candidate(simpler), self.family.candidate(position)
+            if own.complexity < other.complexity and (await self._run(own)).is_as_good(self.merit):
+                position = simpler
+        return self.family.candidate(position)
+
+    async def _try(self, positions: Iterable[Position], most: int | None) -> bool:
         """Moves to the best of them if that is an improvement, and says whether it was."""
-        fresh = {c: p for p in positions if (c := self.family.candidate(p)) not in self.tried}
-        candidates = list(fresh)[: limit - len(self.tried)]
-        self.tried.update(candidates)
-        trials = await asyncio.gather(*(self._trials.run(c, self.conditions) for c in candidates))
+        fresh = {c: p for p in positions if (c := self.family.candidate(p)) not in self._tried}
+        candidates = list(fresh)[:most]
+        self._tried.update(candidates)
+        merits = await asyncio.gather(*map(self._run, candidates))
         before = self.merit
-        for candidate, trial in zip(candidates, trials, strict=True):
-            if (merit := trial_merit(self._trials.problem, trial)) > self.merit:
+        for candidate, merit in zip(candidates, merits, strict=True):
+            if merit > self.merit:
                 self.position, self.merit = fresh[candidate], merit
         return self.merit > before
 
+    async def _run(self, candidate: Candidate) -> Merit:
+        return trial_merit(self._trials.problem, await self._trials.run(candidate, self.conditions))
+
     def _along(self, axis: int, stride: int) -> list[Position]:
         return [self.family.moved(self.position, axis, rungs) for rungs in (stride, -stride)]
-
-    def _diagonals(self) -> Iterator[Position]:
-        for first, second in combinations(range(len(self.position)), 2):
-            for halfway, rungs in product(self._along(first, 1), (1, -1)):
-                yield self.family.moved(halfway, second, rungs)

@@ -8,6 +8,7 @@ from patcher.sim.tuning.candidate import Candidate
 from patcher.sim.tuning.trials import Conditions, Problem, Trial, Trials
 
 OBJECTIVES = ("share", "rate", "score", "goodput")
+_AS_GOOD = 0.99
 
 
 class Merit(NamedTuple):
@@ -15,10 +16,20 @@ class Merit(NamedTuple):
 
     completed: int
     value: float
-    tie_breakers: tuple[float, ...]
+    flex_per_s: float  # Of settings that serve the others as well, the one that does more of it.
+    headroom: float
+
+    def is_as_good(self, other: "Merit") -> bool:
+        if not other.value:  # Where nothing meets the targets, nearer is better.
+            return self >= other
+        return (
+            self.completed >= other.completed
+            and self.value >= _AS_GOOD * other.value
+            and self.flex_per_s >= _AS_GOOD * other.flex_per_s
+        )
 
 
-WORST = Merit(-1, 0.0, ())
+WORST = Merit(-1, 0.0, 0.0, 0.0)
 
 
 def trial_merit(problem: Problem, trial: Trial | None) -> Merit:
@@ -27,12 +38,11 @@ def trial_merit(problem: Problem, trial: Trial | None) -> Merit:
     summary = trial.summary
     values = {"score": summary["score"], "goodput": summary["good_requests_per_s"]}
     value = values.get(problem.objective, summary["inside_targets"]) or 0.0
-    # Of settings that serve the others as well, the one that gets more flex work done.
     flex = summary["classes"].get(FLEX_TIER) if value else None
     flex_per_s = (flex["requests_per_s"] or 0.0) if flex else 0.0
     # Counted down from the trace, as a time limit leaves some unsent. A refusal is only a miss.
     completed = len(problem.trace.requests) - (summary["failed"] - summary["refused"])
-    return Merit(completed, value, (flex_per_s, trial.headroom))
+    return Merit(completed, value, flex_per_s, trial.headroom)
 
 
 def holds(problem: Problem, trial: Trial | None) -> bool:
@@ -61,8 +71,7 @@ def merit(trials: Trials, candidate: Candidate, slowdown: float = 1.0) -> Merit:
         requests = problem.trace.requests
         rate = len(requests) / requests[-1].arrival_s * Conditions(load).rate_multiple
     seen = (t for c, t in finished.items() if c.slowdown == slowdown and load in (None, c.load))
-    best = max((trial_merit(problem, trial) for trial in seen), default=WORST)
-    return Merit(best.completed, rate, (best.value, *best.tie_breakers))
+    return max((trial_merit(problem, trial) for trial in seen), default=WORST)._replace(value=rate)
 
 
 def rank(trials: Trials, candidate: Candidate) -> tuple[Merit, int, int, tuple[str, ...]]:

@@ -4,24 +4,27 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil, inf
 from statistics import fmean
 from typing import NamedTuple
 
 from patcher.errors import UserError
-from patcher.knobs.settings import Settings
 from patcher.results import RequestResult, Summary, Targets
 from patcher.results.summarise import summarise
 from patcher.results.summary import DEFAULT_SHORT_TOKENS
 from patcher.results.targets import targets_of
+from patcher.rewrite.releases import TESTED_RELEASES
 from patcher.sim.cost import Machine
 from patcher.sim.job import Job, job_for
 from patcher.sim.routing import DEFAULT_ROUTING
 from patcher.sim.simulator import Simulator
 from patcher.sim.tuning.candidate import Candidate
 from patcher.workload import Trace
+from patcher.workload.reuse import find_reuse
 
 LOAD_STEPS_PER_DOUBLING = 16
+_WORTH_CACHING = 0.05  # Of the prompts' tokens.
 
 
 class Conditions(NamedTuple):
@@ -48,12 +51,21 @@ class Problem:
     host_memory_gib: float | None = None  # The most that each replica's host tier may take.
     replicas: int = 1
     routing: str = DEFAULT_ROUTING
+    ranks: int = 1  # Of each replica, for an MoE model that is served data-parallel.
+    vllm: str = TESTED_RELEASES[-1]
 
-    def job(self, settings: Settings, conditions: Conditions = AS_GIVEN) -> Job:
+    @cached_property
+    def shares_prefixes(self) -> bool:
+        total = sum(request.prompt_tokens for request in self.trace.requests)
+        return sum(find_reuse(self.trace).reusable_tokens) >= _WORTH_CACHING * total
+
+    def job(self, candidate: Candidate, conditions: Conditions = AS_GIVEN) -> Job:
         machine = replace(self.machine, cost=self.machine.cost.scaled(conditions.slowdown))
         trace = self.trace.scale_time(1 / conditions.rate_multiple)
-        job = job_for(trace, machine, settings, **self.engine_options)
-        return replace(job, replicas=self.replicas, routing=self.routing)
+        job = job_for(trace, machine, candidate.settings, **self.engine_options, **candidate.flags)
+        return replace(
+            job, replicas=self.replicas, routing=self.routing, lock_step_ranks=self.ranks
+        )
 
 
 @dataclass(frozen=True)
@@ -86,7 +98,7 @@ class Trials:
         self, candidate: Candidate, conditions: Conditions = AS_GIVEN
     ) -> list[RequestResult]:
         """Always runs: the requests of every trial would not fit in memory."""
-        job = self.problem.job(candidate.settings, conditions)
+        job = self.problem.job(candidate, conditions)
         run = await asyncio.wrap_future(self._simulator.submit(job))
         self.simulations += 1
         self._progress()

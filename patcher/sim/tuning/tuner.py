@@ -7,19 +7,18 @@ from dataclasses import dataclass
 from math import isfinite
 
 from patcher.errors import UserError
-from patcher.knobs.settings import Settings
 from patcher.results import RequestResult
 from patcher.results.frontier import point_of
-from patcher.results.tuning import BEST_STOCK, CURRENT, DEFAULTS, TUNED, Contender, Tuning
+from patcher.results.tuning import CURRENT, DEFAULTS, TUNED, Contender, Tuning, best_of
 from patcher.sim.simulator import Simulator
-from patcher.sim.tuning.candidate import STOCK_DEFAULTS, Candidate
-from patcher.sim.tuning.choice import FASTER, SLOWDOWNS, SLOWER, choose, is_as_good
+from patcher.sim.tuning.candidate import POLICIES, STOCK_DEFAULTS, Candidate
+from patcher.sim.tuning.choice import FASTER, SLOWDOWNS, SLOWER, choose
 from patcher.sim.tuning.merit import held_load, holds, merit
 from patcher.sim.tuning.rate import MOST_LOAD
 from patcher.sim.tuning.search import Search
 from patcher.sim.tuning.trials import AS_GIVEN, Conditions, Problem, Trials
 
-RUNS_PER_CORE = 32
+DEFAULT_RUNS = 48
 
 
 @dataclass(frozen=True)
@@ -31,57 +30,65 @@ class _Verdict:
 
 def tune(
     problem: Problem,
-    current: Settings | None,
+    current: Candidate | None,
     simulator: Simulator,
     runs: int,
     *,
+    for_a_profile: bool = False,
     keep_requests: bool = False,
     progress: Callable[[], object] = lambda: None,
 ) -> Tuning:
-    """Ctrl-C gives the best so far, unless nothing has run yet."""
+    """Ctrl-C gives the best so far, unless nothing has run yet. A profile holds no vLLM flags."""
     if problem.objective == "rate" and problem.trace.concurrency:
         raise UserError("under --concurrency the server sets the rate; use --objective goodput")
     if problem.objective == "rate" and not problem.trace.requests[-1].arrival_s:
         raise UserError("all requests arrive at once, so there is no rate to raise")
     trials = Trials(problem, simulator, progress)
-    search = Search(trials, Candidate.of(current) if current else None)
+    search = Search(trials, current)
     requests: dict[Candidate, list[RequestResult]] = {}
 
     async def run() -> None:
         await search.run(runs)
         if keep_requests:
-            shown = list(set(_judge(search).shown.values()))
+            shown = list(set(_judge(search, for_a_profile).shown.values()))
             results = await asyncio.gather(*map(trials.simulate, shown))
             requests.update(zip(shown, results, strict=True))
 
+    interrupted = False
     try:
         asyncio.run(run())
     except KeyboardInterrupt:
-        if not search.proposable():
+        if STOCK_DEFAULTS not in search.proposable():
             raise
-        return _outcome(search, requests, interrupted=True)
-    return _outcome(search, requests, interrupted=False)
+        interrupted = True
+    return _outcome(search, _judge(search, for_a_profile), requests, interrupted)
 
 
-def _judge(search: Search) -> _Verdict:
-    trials = search.trials
-    finalists = search.finalists or search.proposable()[:1]
+def _judge(search: Search, for_a_profile: bool) -> _Verdict:
+    trials, finalists = search.trials, search.finalists or search.proposable()
     slowdowns = SLOWDOWNS if search.finalists else SLOWDOWNS[:1]
-    winner = choose(trials, finalists, slowdowns)
-    fragile = None if is_as_good(trials, winner, finalists[0], (1.0,)) else finalists[0]
-    stocks = [each for each in search.finalists or search.proposable() if each.policy == "stock"]
-    stock = choose(trials, stocks, slowdowns) if stocks else None
-    if stock and (winner.policy == "stock" or is_as_good(trials, stock, winner, slowdowns)):
-        winner = stock = winner if winner.policy == "stock" else stock
-    roles = {TUNED: winner, BEST_STOCK: stock, DEFAULTS: STOCK_DEFAULTS, CURRENT: search.current}
+    savable = [each for each in finalists if not (for_a_profile and each.flags)]
+    winner = choose(trials, savable, slowdowns)
+    fragile = None if merit(trials, winner).is_as_good(merit(trials, savable[0])) else savable[0]
+    roles: dict[str, Candidate | None] = {TUNED: winner}
+    for policy in POLICIES:
+        own = [each for each in finalists if each.policy == policy]
+        if own and policy != winner.policy:
+            roles[best_of(policy)] = choose(trials, own, slowdowns)
+        elif policy == winner.policy == "stock":
+            roles[best_of(policy)] = choose(trials, own, slowdowns) if for_a_profile else winner
+    roles |= {DEFAULTS: STOCK_DEFAULTS, CURRENT: search.current}
     shown = {name: c for name, c in roles.items() if c and AS_GIVEN in trials.finished[c]}
     return _Verdict(shown, slowdowns, fragile)
 
 
 def _outcome(
-    search: Search, requests: dict[Candidate, list[RequestResult]], *, interrupted: bool
+    search: Search,
+    verdict: _Verdict,
+    requests: dict[Candidate, list[RequestResult]],
+    interrupted: bool,
 ) -> Tuning:
-    trials, problem, verdict = search.trials, search.trials.problem, _judge(search)
+    trials, problem = search.trials, search.trials.problem
     winner, current = verdict.shown[TUNED], verdict.shown.get(CURRENT)
     trial = trials.finished[winner][AS_GIVEN]
     load = held_load(trials, winner) if problem.objective == "rate" else None
@@ -94,13 +101,14 @@ def _outcome(
             results=requests.get(candidate, []),
             policy=candidate.policy,
             knobs=candidate.knobs,
+            vllm_flags=candidate.flags,
             value=values[1.0],
             value_if_slower=values.get(SLOWER),
             value_if_faster=values.get(FASTER),
         )
 
     points = (
-        point_of(each.policy, each.knobs, trials.finished[each][AS_GIVEN].summary)
+        point_of(each.policy, {**each.knobs, **each.flags}, trials.finished[each][AS_GIVEN].summary)
         for each in search.proposable()
         if merit(trials, each).completed >= merit(trials, winner).completed
     )
@@ -114,7 +122,7 @@ def _outcome(
         unsaturated=load == MOST_LOAD,
         completed_per_s=peak["requests_per_s"] if peak else None,
         current_is_as_good=current is not None
-        and is_as_good(trials, current, winner, verdict.slowdowns),
+        and merit(trials, current).is_as_good(merit(trials, winner)),
         current_refused=trials.refused.get(search.current) if search.current else None,
         tried=list(filter(None, points)),
         refusals=dict(Counter(trials.refused.values())),

@@ -19,7 +19,7 @@ def plan(tmp_path, monkeypatch):
     return lambda flags: main(["plan", "trace.jsonl", "--model-config", str(MODEL), *flags.split()])
 
 
-def test_a_plan_on_vllms_scheduler(plan, capsys):
+def test_a_plan_on_vllms_scheduler(plan, commands_share_it, capsys):
     # A prompt takes an H100 about 25 ms, so two cannot keep up with 100 a second, and three can.
     flags = "--gpu h100,l4 --tensor-parallel-size 1 --rate 100 --ttft-ms 90 --price h100=2,l4=1"
     assert plan(f"{flags} --json -o .env --html plan.html") == 0
@@ -38,8 +38,9 @@ def test_a_plan_on_vllms_scheduler(plan, capsys):
     ("flags", "reason"),
     [
         ("--gpu l4 --ttft-ms 50", "l4: even on an idle server with every prefix cached, 100.0%"),
-        ("--gpu h100 --ttft-ms 500 --max-model-len 2000", "40 are over the model length of 2,000"),
+        ("--gpu h100 --ttft-ms 500 --max-model-len 2000", "pass --max-model-len 4096"),
         ("--gpu h100 --ttft-ms 500 --rate 1000 --max-gpus 8", "h100: the work alone needs"),
+        ("--gpu h100 --ttft-ms 500 --data-parallel-size 2", "has no experts"),
         ("--gpu l4 --gpu-memory-gib 3.6 --ttft-ms 500", "does not fit on l4"),
         ("--gpu l4 --tensor-parallel-size 1 --kv-tokens 2048 --ttft-ms 500", "needs 4,004"),
     ],

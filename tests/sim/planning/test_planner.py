@@ -2,15 +2,18 @@
 
 import gc
 from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
 
+from patcher.report.plan_text import format_plan
 from patcher.results import RequestResult, Targets
 from patcher.sim.cost import REFERENCE
 from patcher.sim.job import Run
 from patcher.sim.planning.planner import Planner, Question
 from patcher.sim.planning.search import Replica
-from patcher.workload import Request, Trace
+from patcher.sim.simulator import SettingRefused
+from patcher.workload import Request, Trace, load_trace
 from patcher.workload.prefix_tree import PrefixTree
 
 TRACE = Trace("t", "test", [Request(str(n), n, 100, 1, 0, 0) for n in range(100)], PrefixTree())
@@ -32,9 +35,9 @@ class Scripted:
         return future
 
 
-def planner(**options):
-    replicas = [Replica("small", 1, REFERENCE), Replica("large", 2, REFERENCE)]
-    return Planner(Question(TRACE, Targets(ttft_ms=1000), 0.9, replicas, 16, 0, **options))
+def planner(*replicas, trace=TRACE, **options):
+    replicas = replicas or [Replica("small", 1, REFERENCE), Replica("large", 2, REFERENCE)]
+    return Planner(Question(trace, Targets(ttft_ms=1000), 0.9, replicas, 16, 0, **options))
 
 
 @pytest.mark.parametrize(("tail_s", "replicas"), [(30, 2), (300, 3)])
@@ -50,6 +53,51 @@ def test_adaptive_is_tried_with_no_target():
 
     best = planner().plan(BestWithoutATarget(0)).options[0]
     assert (best.policy, best.replicas, best.knobs.get("target_itl_ms")) == ("adaptive", 2, None)
+
+
+class HoldsAloneIf(Scripted):
+    """Otherwise it takes two replicas."""
+
+    def __init__(self, is_enough):
+        self.tail_s, self.is_enough = 0, is_enough
+
+    def submit(self, job):
+        return super().submit(replace(job, replicas=3) if self.is_enough(job) else job)
+
+
+def test_stock_gets_its_cache_aware_window():
+    simulator = HoldsAloneIf(lambda job: "cache_aware_admission_window" in job.arguments)
+    trace = load_trace("trace-round1").scale_time(100)
+    best = planner(Replica("gpu", 1, REFERENCE), trace=trace).plan(simulator).options[0]
+    assert (best.policy, best.gpus, best.vllm_flags["cache_aware_admission_window"]) == (
+        "stock",
+        1,
+        64,
+    )
+
+
+@pytest.mark.parametrize("hold", [True, False])
+def test_ranks_are_tried_with_and_without_the_hold_even_where_adaptive_is_refused(hold):
+    def is_enough(job):
+        if job.patched and job.lock_step_ranks > 1:
+            raise SettingRefused("not on this release")
+        return job.lock_step_ranks == 2 and job.arguments.get("enable_prefill_hold", False) == hold
+
+    plan = planner(Replica("gpu", 2, REFERENCE, ranks=2)).plan(HoldsAloneIf(is_enough))
+    [best] = plan.options
+    assert (best.gpus, best.data_parallel_size, best.tensor_parallel_size) == (2, 2, 1)
+    assert best.vllm_flags.get("enable_prefill_hold", False) == hold
+    assert "1 x 1, DP 2" in format_plan(plan)
+
+
+@pytest.mark.parametrize("helps", [True, False])
+def test_an_fp8_cache_is_a_marked_row_where_it_saves_gpus_and_is_never_the_answer(helps):
+    narrow = Replica("gpu", 1, replace(REFERENCE, name="narrow"), fp8=True)
+    simulator = HoldsAloneIf(lambda job: helps and job.machine.name == "narrow")
+    plan = planner(Replica("gpu", 1, REFERENCE), narrow).plan(simulator)
+    assert [each.gpus for each in plan.options] == [2, 2]
+    assert [each.gpus for each in plan.fp8_options] == [1] * helps
+    assert ("fp8 KV, changes output" in format_plan(plan)) == helps
 
 
 def test_prices_decide_the_order_and_stock_wins_a_tie():

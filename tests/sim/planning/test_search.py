@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from patcher.results import Targets
 from patcher.sim.cost import REFERENCE, CostModel
+from patcher.sim.curve import Curve
 from patcher.sim.planning.bounds import Bounds
-from patcher.sim.planning.search import HOLDS, FleetSearch, Replica, Setting
+from patcher.sim.planning.search import HOLDS, FleetSearch, Replica
+from patcher.sim.planning.settings import Setting
 from patcher.workload import Request, Trace
 from patcher.workload.prefix_tree import ROOT, PrefixTree
 
@@ -81,4 +83,7 @@ def test_the_share_on_an_idle_server_counts_cached_prefixes(targets, length, sha
 def test_a_fleet_must_keep_up_with_the_work_unless_clients_wait_for_it():
     trace = repeated_prompts()  # 5 s of prompts and 1 s of output.
     assert Bounds(trace.scale_time(0.5)).fewest_replicas(PER_TOKEN) == 5
+    assert Bounds(trace.scale_time(0.5)).fewest_replicas(PER_TOKEN, ranks=2) == 3
+    measured = CostModel(0, 0, 0, 0, 0, curve=Curve((1, 100, 1000), (20, 100, 1500)))
+    assert Bounds(trace.scale_time(0.5)).fewest_replicas(replace(REFERENCE, cost=measured)) == 5
     assert Bounds(trace.paced(concurrency=4)).fewest_replicas(PER_TOKEN) == 1

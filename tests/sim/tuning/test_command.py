@@ -1,19 +1,17 @@
 """`tune` and `simulate --html` on vLLM's real scheduler."""
 
 import json
-import signal
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import yaml
 
 from patcher.cli.main import main
 from patcher.knobs.env_file import EnvFile
 from patcher.knobs.resolve import resolve
 from patcher.sim.cost import REFERENCE
 from patcher.sim.job import Job
-from patcher.sim.simulator import Simulator
 from patcher.workload import load_trace
 from tests.launch.helpers import VARIABLES
 from tests.recording.samples import HEADER, row, step_runs, write
@@ -31,18 +29,10 @@ TRACE = jsonl(
 TARGETS = ("--ttft-ms", "150", "--tpot-ms", "60")
 
 
-@pytest.fixture(scope="module")
-def simulator():
-    with Simulator(workers=1) as shared:
-        yield shared
-
-
 @pytest.fixture
-def command(simulator, tmp_path, monkeypatch, capsys):
+def command(commands_share_it, tmp_path, monkeypatch, capsys):
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    for module in ("tune", "simulate"):
-        monkeypatch.setattr(f"patcher.cli.{module}.Simulator", lambda _: nullcontext(simulator))
     monkeypatch.chdir(tmp_path)
     Path("trace").write_text(TRACE)
 
@@ -51,18 +41,17 @@ def command(simulator, tmp_path, monkeypatch, capsys):
         out, err = capsys.readouterr()
         return code, json.loads(out) if "--json" in options else out + err
 
-    handler = signal.getsignal(signal.SIGTERM)
-    yield run
-    signal.signal(signal.SIGTERM, handler)
+    return run
 
 
 def test_the_saved_setting_gives_the_figures_that_tune_showed(command):
     Path(".env").write_text("HF_TOKEN=secret\nMAX_NUM_SEQS=2\n")
     outputs = ("-o", ".env", "--html", "page.html", "--force", "--json")
-    code, report = command("tune", *TARGETS, "--runs", "30", *outputs)
+    code, report = command("tune", *TARGETS, "--runs", "24", *outputs)
     runs = {run["name"]: run for run in report["runs"]}
     assert (code, report["format"], report["times"], report["refusals"]) == (0, 1, "modelled", {})
-    assert list(runs) == ["tuned", "best stock", "stock defaults", "current"]
+    assert [*runs][:2] + [*runs][-2:] == ["tuned", "best stock", "stock defaults", "current"]
+    assert {run["policy"] for run in runs.values()} == {"stock", "adaptive", "slots"}
     assert runs["current"]["knobs"] == {"max_num_seqs": 2}
     assert runs["tuned"]["value"] > max(runs["stock defaults"]["value"], runs["current"]["value"])
 
@@ -80,13 +69,13 @@ def test_the_saved_setting_gives_the_figures_that_tune_showed(command):
         assert "secret" not in page.text
 
 
-def test_a_recording_needs_nothing_else_and_is_reproduced_first(command, simulator):
+def test_a_recording_needs_nothing_else_and_is_reproduced_first(command, shared_simulator):
     machine = replace(REFERENCE, cost=REFERENCE.cost.scaled(3))
     knobs = {"max_num_batched_tokens": 2048, "max_num_seqs": 128}
     job = Job(load_trace("trace"), machine, knobs | {"async_scheduling": False})
     rows = [
         row(r.arrival_s, r.prompt_tokens, r.ttft_ms / 1e3, r.tpot_ms / 1e3, r.output_tokens)
-        for r in simulator.submit(job).result().results
+        for r in shared_simulator.submit(job).result().results
     ]
     Path("trace").unlink()
     header = {"async_scheduling": False, "stock_defaults": [4096, 128], "kv_tokens": 140_000}
@@ -101,7 +90,8 @@ def test_a_recording_needs_nothing_else_and_is_reproduced_first(command, simulat
     assert (code, current["knobs"]) == (0, {"max_num_batched_tokens": 2048})
     assert (current["all"], report["machine"]["shape"]["kv_tokens"]) == (modelled, 140_000)
     assert "but 1 of these 8 are longer, up to 30,000" in report["notes"][0]
-    assert "- --max-num-seqs" in Path("values.yaml").read_text()
+    saved = yaml.safe_load(Path("values.yaml").read_text())["args"]
+    assert saved and saved[1::2] == list(map(str, report["runs"][0]["knobs"].values()))
     assert "Under the recorded setting" in Page(Path("page.html").read_text()).text
 
 
@@ -145,6 +135,7 @@ def test_a_hybrid_model_gets_whole_blocks_within_its_length(command):
     options = ("--cost-model", "reference-hybrid", "--runs", "1", "-o", "tuned.yaml")
     code, output = command("tune", *TARGETS, *options)
     assert code == 0
+    assert "To serve them all, pass --max-model-len 30720" in output
     assert "1 failed: longer than the model's 2,000 tokens" in output
     assert "left out" not in output
     assert resolve({}, {}, "tuned.yaml").values().get("max_num_batched_tokens", 0) % 1072 == 0

@@ -16,12 +16,14 @@ from patcher.results import RequestResult, Targets
 from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
 from patcher.sim.job import Run
 from patcher.sim.simulator import SettingRefused
+from patcher.sim.tuning.candidate import Candidate
 from patcher.sim.tuning.space import families
 from patcher.sim.tuning.trials import Problem
 from patcher.sim.tuning.tuner import tune
 from patcher.workload import load_trace
 
 TRACE = load_trace("mixed").select(limit=40)
+TURNS = load_trace("trace-round1").select(limit=40)
 TARGETS = Targets(ttft_ms=1000, tpot_ms=50)
 
 
@@ -50,9 +52,9 @@ class Landscape:
         return future
 
 
-def tuned(worst_ms, objective="score", current=None, machine=REFERENCE, runs=100, **options):
+def tuned(worst_ms, objective="score", current=None, machine=REFERENCE, runs=70, **options):
     problem = Problem(TRACE, machine, TARGETS, objective, 0.9, {})
-    return tune(problem, current, Landscape(worst_ms), runs, **options)
+    return tune(problem, current and Candidate.of(current), Landscape(worst_ms), runs, **options)
 
 
 def verdict(tuning):
@@ -70,7 +72,7 @@ def bowl(**best):
 @pytest.mark.parametrize(
     ("policy", "best"),
     [
-        ("adaptive", {"target_itl_ms": 35, "max_num_seqs": 12, "max_num_batched_tokens": 4096}),
+        ("adaptive", {"target_itl_ms": 35, "max_num_seqs": 12}),
         ("slots", {"max_num_partial_prefills": 8, "max_num_batched_tokens": 2048}),
         ("stock", {"max_num_seqs": 10, "max_num_batched_tokens": 768}),
     ],
@@ -80,7 +82,7 @@ def test_an_optimum_away_from_every_seed_is_found(policy, best):
     assert tuning.winner.policy == policy
     assert tuning.winner.knobs.items() >= best.items()
     assert ("Stock vLLM is as good" in verdict(tuning)) == (policy == "stock")
-    assert tuning.simulations <= 125
+    assert tuning.simulations <= 95
 
 
 def test_adaptive_is_tried_with_no_target():
@@ -102,6 +104,62 @@ def test_a_winner_on_a_cliff_gives_way_to_one_that_survives():
     assert (tuning.winner.policy, tuning.fragile.policy) == ("adaptive", "slots")
     assert tuning.fragile.value > tuning.winner.value == tuning.winner.value_if_slower
     assert "falls behind if the cost model is 20% off" in verdict(tuning)
+
+
+def test_a_tie_goes_to_the_simpler_setting_and_each_policys_best_is_shown():
+    def worst_ms(knobs, slowdown, rate):
+        return 1120 * (1 if "max_num_partial_prefills" in knobs else slowdown)
+
+    tuning = tuned(worst_ms, "share", runs=30)
+    assert (tuning.winner.knobs, tuning.winner.vllm_flags) == ({}, {})
+    shown = {name: (each.policy, each.value) for name, each in tuning.contenders.items()}
+    assert all(shown[f"best {name}"] == (name, 0.875) for name in ("stock", "adaptive", "slots"))
+    assert "wins" not in verdict(tuning)
+    assert "The best slots column has more to spare: 87.5%" in verdict(tuning)
+
+
+def test_a_knob_that_gains_nothing_is_dropped():
+    def worst_ms(knobs, *_):
+        is_adaptive = knobs.get("prefill_policy") == "adaptive"
+        return (
+            500 - 100 * len(knobs.keys() & {"target_itl_ms", "max_num_seqs"})
+            if is_adaptive
+            else 5000
+        )
+
+    assert tuned(worst_ms, "share", runs=30).winner.knobs == {"prefill_policy": "adaptive"}
+
+
+@pytest.mark.parametrize(
+    ("flag", "changes", "is_tried"),
+    [
+        ("long_prefill_token_threshold_adaptive", {}, True),
+        ("cache_aware_admission_window", {}, True),
+        ("cache_aware_admission_window", {"vllm": "0.33.0"}, False),
+        ("cache_aware_admission_window", {"trace": TRACE}, False),
+        ("enable_prefill_hold", {"ranks": 8}, True),
+        ("enable_prefill_hold", {"ranks": 8, "vllm": "0.35.0"}, False),
+        ("enable_prefill_hold", {}, False),
+    ],
+)
+def test_stocks_own_flags_are_searched_where_they_exist_and_matter(flag, changes, is_tried):
+    problem = replace(Problem(TURNS, REFERENCE, TARGETS, "share", 0.9, {}), **changes)
+    tuning = tune(problem, None, Landscape(lambda knobs, *_: 10 if flag in knobs else 2000), 1)
+    assert (tuning.winner.value, flag in tuning.winner.vllm_flags) == (0.5 + is_tried / 2, is_tried)
+    assert len(tuning.winner.vllm_flags) <= 2
+
+
+def test_a_profile_gets_a_winner_without_flags_and_stocks_best_is_still_shown():
+    def worst_ms(knobs, *_):
+        if "cache_aware_admission_window" in knobs:
+            return 10
+        return 1250 if knobs.get("prefill_policy") == "adaptive" else 2000
+
+    problem = Problem(TURNS, REFERENCE, TARGETS, "share", 0.9, {})
+    tuning = tune(problem, None, Landscape(worst_ms), 1, for_a_profile=True)
+    assert (tuning.winner.policy, tuning.contenders["best stock"].value) == ("adaptive", 1)
+    assert "flags that a profile cannot hold" in verdict(tuning)
+    assert "--cache-aware-admission-window" in format_tuning(tuning)
 
 
 def test_unmet_targets_are_reported_with_how_near_the_best_came():
@@ -158,7 +216,7 @@ def test_the_host_tier_is_searched_for_stock_too():
     problem = Problem(TRACE, REFERENCE, TARGETS, "score", 0.9, {}, host_memory_gib=64)
     tuning = tune(problem, None, Landscape(bowl(kv_offloading_size=32, target_itl_ms=35)), 100)
     tiers = {name: each.knobs.get("kv_offload_gib") for name, each in tuning.contenders.items()}
-    assert tiers == {"tuned": 32, "best stock": 32, "stock defaults": None}
+    assert tiers == {"tuned": 32, "best stock": 32, "best slots": 32, "stock defaults": None}
 
 
 def test_what_the_operator_chose_is_kept_or_said_to_be_lost():
@@ -174,7 +232,7 @@ def test_what_the_operator_chose_is_kept_or_said_to_be_lost():
 def test_sessions_get_a_cold_wait_no_longer_than_the_operators(own, found):
     turns = [r._replace(session="a", after=("0",)) for r in TRACE.requests[1:]]
     trace = replace(TRACE, requests=[TRACE.requests[0], *turns])
-    current = own and resolve({"target_itl_ms": 50, "max_cold_wait_s": own}, {})
+    current = own and Candidate.of(resolve({"target_itl_ms": 50, "max_cold_wait_s": own}, {}))
     problem = Problem(trace, REFERENCE, TARGETS, "score", 0.9, {})
     tuning = tune(problem, current, Landscape(bowl(max_cold_wait_s=1000)), 60)
     assert tuning.winner.knobs["max_cold_wait_s"] == found
@@ -182,7 +240,7 @@ def test_sessions_get_a_cold_wait_no_longer_than_the_operators(own, found):
 
 
 @pytest.mark.parametrize("objective", ["score", "rate"])
-@pytest.mark.parametrize("after", [2, 40, 80])
+@pytest.mark.parametrize("after", [2, 30, 55])
 def test_ctrl_c_keeps_the_best_so_far(objective, after):
     calls = count(1)
     tuning = tuned(
@@ -200,16 +258,17 @@ def test_ctrl_c_keeps_the_best_so_far(objective, after):
 def test_the_baselines_run_first():
     simulator = Landscape(bowl(max_num_seqs=8))
     problem = Problem(TRACE, REFERENCE, TARGETS, "score", 0.9, {})
-    tune(problem, resolve({"max_num_seqs": 37}, {}), simulator, runs=1)
+    tune(problem, Candidate.of(resolve({"max_num_seqs": 37}, {})), simulator, runs=1)
     assert [job.arguments for job in simulator.jobs[:2]] == [{}, {"max_num_seqs": 37}]
 
 
 @pytest.mark.parametrize("machine", [REFERENCE, REFERENCE_HYBRID], ids=lambda m: m.name)
 def test_serve_accepts_the_ends_of_every_ladder(machine):
-    for family in families(TRACE, machine, TARGETS):
+    for family in families(Problem(TRACE, machine, TARGETS, "score", 0.9, {})):
         ends = ((0, 1, len(ladder) - 1) for ladder in family.ladders.values())
         for candidate in {family.candidate(position) for position in product(*ends)}:
             environ = {name.upper(): str(value) for name, value in candidate.knobs.items()}
-            assert plan_launch([], environ).settings.policy == family.policy
-            if machine.shape.hybrid:
-                assert candidate.knobs["max_num_batched_tokens"] % 1072 == 0
+            assert plan_launch(["m"], environ | {"PORT": "1"}).settings.policy == family.policy
+            budget = candidate.knobs.get("max_num_batched_tokens", 0)
+            assert budget <= machine.default_budget
+            assert not machine.shape.hybrid or budget % 1072 == 0
