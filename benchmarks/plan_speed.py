@@ -1,4 +1,4 @@
-"""Time and memory of one `plan`: three GPU types, on the first 2,000 Mooncake requests."""
+"""Time and memory of one `plan`: three GPU types on 2,000 Mooncake requests, or 40 agents."""
 
 import argparse
 import resource
@@ -10,7 +10,13 @@ from pathlib import Path
 
 import psutil
 
-QUESTION = "--limit 2000 --gpu h100,h200,l40s --ttft-ms 2000 --tpot-ms 50 --vllm 0.35.0"
+TARGETS = "--ttft-ms 2000 --tpot-ms 50"
+QUESTIONS = {
+    "mooncake": "traces/mooncake_conversation_trace.jsonl --limit 2000 "
+    "--model-config models/Meta-Llama-3.1-8B --gpu h100,h200,l40s --vllm 0.35.0",
+    "agents": "agents --concurrency 40 --time-limit-s 180 "
+    "--model-config models/Qwen3-32B --gpu h100 --max-model-len 131072 --vllm 0.36.0",
+}
 
 
 def resident_bytes(parent: psutil.Process) -> int:
@@ -23,9 +29,10 @@ def resident_bytes(parent: psutil.Process) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    data = parser.parse_args().data
-    trace = data / "traces/mooncake_conversation_trace.jsonl"
-    question = [trace, "--model-config", data / "models/Meta-Llama-3.1-8B", *QUESTION.split()]
+    parser.add_argument("--question", choices=QUESTIONS, default="mooncake")
+    args = parser.parse_args()
+    words = f"{QUESTIONS[args.question]} {TARGETS}".split()
+    question = [args.data / word if "/" in word else word for word in words]
     start, peak = time.perf_counter(), 0
     with subprocess.Popen([sys.executable, "-m", "patcher", "plan", *question]) as plan:
         parent = psutil.Process(plan.pid)

@@ -20,8 +20,6 @@ from pathlib import Path
 import patcher
 from patcher.cli.progress import progress_bar
 from patcher.engine.wheels import cache_folder
-from patcher.knobs.resolve import resolve
-from patcher.knobs.settings import Settings
 from patcher.knobs.table import (
     BUDGET,
     LONG_SLOTS,
@@ -31,7 +29,8 @@ from patcher.knobs.table import (
     SLOTS,
     TARGET_ITL,
 )
-from patcher.report.simulation_text import format_knobs
+from patcher.knobs.vllm_flags import CACHE_WINDOW, FAIR_THRESHOLD
+from patcher.report.plan_text import format_setting
 from patcher.results.summarise import summarise
 from patcher.results.targets import WORKLOAD_TARGETS
 from patcher.rewrite.payload import fingerprint
@@ -39,47 +38,44 @@ from patcher.rewrite.record import digest
 from patcher.sim.cost import BUILT_IN, Machine
 from patcher.sim.job import job_for
 from patcher.sim.simulator import SettingRefused, Simulator
+from patcher.sim.tuning.candidate import Candidate
 from patcher.workload import load_trace
 
 WORKLOAD = "trace-round1"
-BUDGETS = (512, 1024, 2048, 4096, 8192, 16384)
-SEQUENCE_COUNTS = (3, 4, 6, 8, 12, 16, 48, 256)
-STOCK_THRESHOLDS = (0, 512, 2048)
-SLOT_SHAPES = ((2, 2, 0), (4, 4, 0), (2, 1, 2048), (2, 1, 8192), (4, 1, 4096), (4, 2, 2048))
-ADAPTIVE_BUDGETS = (1024, 4096, 16384)
-TARGETS_MS = (None, 15, 20, 25, 30, 35, 45, 70, 100, 150)
+SEQUENCE_COUNTS = (3, 4, 6, 10, 24)
+STOCK_BUDGETS = (768, 2048, 8192)
+STOCK_SHAPES = ((0, ()), (512, FAIR_THRESHOLD.flags), (0, CACHE_WINDOW.flags))
+SLOT_BUDGETS = (1024, 4096)
+SLOT_SHAPES = ((2, 2, 0), (4, 1, 4096))
+TARGETS_MS = (None, 15, 20, 30, 45)
 
 
-def grid() -> Iterator[Settings]:
-    def settings(*pairs):
-        return resolve({knob.name: value for knob, value in pairs}, {})
-
-    for budget, count, threshold in product(BUDGETS, SEQUENCE_COUNTS, STOCK_THRESHOLDS):
-        if threshold < budget:
-            yield settings((BUDGET, budget), (SEQUENCES, count), (LONG_THRESHOLD, threshold))
-    for budget, count, target in product(ADAPTIVE_BUDGETS, SEQUENCE_COUNTS, TARGETS_MS):
-        yield settings(
-            (BUDGET, budget), (SEQUENCES, count), (POLICY, "adaptive"), (TARGET_ITL, target)
-        )
-    for budget, count, shape in product(BUDGETS, SEQUENCE_COUNTS, SLOT_SHAPES):
-        slots = zip((SLOTS, LONG_SLOTS, LONG_THRESHOLD), shape, strict=True)
-        yield settings((BUDGET, budget), (SEQUENCES, count), *slots)
+def grid() -> Iterator[Candidate]:
+    for count in SEQUENCE_COUNTS:
+        for budget, (threshold, flags) in product(STOCK_BUDGETS, STOCK_SHAPES):
+            knobs = {BUDGET: budget, SEQUENCES: count, LONG_THRESHOLD: threshold}
+            yield Candidate.explicit(knobs, dict(flags))
+        for target in TARGETS_MS:
+            yield Candidate.explicit({SEQUENCES: count, POLICY: "adaptive", TARGET_ITL: target})
+        for budget, shape in product(SLOT_BUDGETS, SLOT_SHAPES):
+            slots = dict(zip((SLOTS, LONG_SLOTS, LONG_THRESHOLD), shape, strict=True))
+            yield Candidate.explicit({BUDGET: budget, SEQUENCES: count, **slots})
 
 
-def score_all(candidates: Iterable[Settings], machine: Machine) -> list[tuple[float, Settings]]:
+def score_all(candidates: Iterable[Candidate], machine: Machine) -> list[tuple[float, Candidate]]:
     """Leaves out the settings that vLLM refuses."""
     trace, targets = load_trace(WORKLOAD), WORKLOAD_TARGETS[WORKLOAD]
     patch = fingerprint()
     with Simulator() as simulator:
 
-        def entry(each: Settings) -> Path:
+        def entry(each: Candidate) -> Path:
             source = simulator.version, "" if each.policy == "stock" else patch
-            key = digest(repr((source, machine, trace.requests, targets, each.values())).encode())
+            key = digest(repr((source, machine, trace.requests, targets, each.key)).encode())
             return cache_folder() / "tuning-grid-1" / f"{key}.json"
 
         entries = {entry(each): each for each in candidates}
         pending = {
-            simulator.submit(job_for(trace, machine, each)): path
+            simulator.submit(job_for(trace, machine, each.settings, **each.flags)): path
             for path, each in entries.items()
             if not path.exists()
         }
@@ -119,14 +115,16 @@ def main() -> int:
     parser.add_argument("--cost-model", choices=BUILT_IN, default="reference")
     parser.add_argument("--no-grid", action="store_true", help="only time tune")
     args = parser.parse_args()
-    winner = run_tune(args.cost_model)["runs"][0]
-    print(f"tune's modelled score: {winner['score']:.4f}  {format_knobs(winner['knobs'])}")
+    winner, *others = run_tune(args.cost_model)["runs"]
+    for run in (winner, *others):
+        setting = format_setting(run["knobs"], run["vllm_flags"])
+        print(f"{run['name']}, modelled score {run['score']:.4f}  {setting}")
     if args.no_grid:
         return 0
     scored = score_all(grid(), BUILT_IN[args.cost_model])
     for policy, count in Counter(each.policy for _, each in scored).items():
         score, best = max((s for s in scored if s[1].policy == policy), key=lambda s: s[0])
-        print(f"best of {count} {policy}: {score:.4f}  {format_knobs(best.values())}")
+        print(f"best of {count} {policy}: {score:.4f}  {format_setting(best.knobs, best.flags)}")
     ratio = winner["score"] / max(score for score, _ in scored)
     print(f"tune reaches {ratio:.1%} of the best of {len(scored)} valid settings")
     return 0 if ratio >= 0.98 else 1

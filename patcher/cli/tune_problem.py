@@ -97,6 +97,9 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
     machine = reshaped(fitted.machine, **shape_from_arguments(args))
     problem = _problem(args, trace, machine, targets, server.engine_options)
     notes += extrapolation_notes(fitted, trace)
+    if recording.blocks:
+        notes.append("A trial changed the policy to and fro, so the recording is not reproduced.")
+        return Question(problem, current, version, notes)
     pairs = zip(as_sent.requests, headers, strict=True)
     alike = [request for request, header in pairs if header.knobs == server.header.knobs]
     if len(alike) < len(headers):

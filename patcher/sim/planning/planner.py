@@ -117,7 +117,9 @@ class Planner:
             )
         if (fewest := min(each.fewest * each.gpus for each in able)) > question.most_gpus:
             return [], f"the work alone needs {fewest} GPUs, over --max-gpus"
-        return sorted(able, key=lambda each: (each.fewest * each.gpus, -idle[each])), ""
+        # Where no rate bounds the fleet, larger replicas come first, as they pool their caches.
+        able.sort(key=lambda each: (-idle[each], -each.gpus))
+        return sorted(able, key=lambda r: r.fewest * r.gpus if self._bounds.span_s else 0), ""
 
     async def _search(self, gpu: str, policy: str, fp8: bool = False) -> None:
         question, replicas = self._question, self.replicas[gpu, fp8]
@@ -164,6 +166,7 @@ class Planner:
         return judge
 
     async def _grade(self, layout: Layout, policy: str) -> float:
+        """Short of holding, the misses allowed as a share of those made."""
         question, replica = self._question, layout.replica
         try:
             run = await self._simulate(layout, policy)
@@ -175,8 +178,10 @@ class Planner:
         if run.gave_up:
             return len(run.results) / len(question.trace.requests)
         summary = self._summarise(run)
-        if (inside := summary["inside_targets"] or 0) < question.share or self._lags(run):
-            return 1 + min(inside, question.share) / 2
+        if (inside := summary["inside_targets"] or 0) < question.share:
+            return (1 - question.share) / (1 - inside)
+        if self._lags(run):
+            return 1.0
         self._found[replica.gpu, policy, replica.fp8] = (
             self._option(layout, policy, summary),
             layout,

@@ -36,7 +36,7 @@ class Layout:
 # Gives HOLDS, or something less that rises as a layout comes nearer to holding.
 Judge = Callable[[Layout], Awaitable[float]]
 HOLDS = 2.0
-# Once a fleet holds, other knobs are not tried on a smaller one that failed before half-way.
+# Once a fleet holds, other knobs are not tried on a smaller one that missed twice too often.
 _WITHIN_REACH = 0.5
 
 
@@ -47,7 +47,8 @@ class FleetSearch:
         self._grades: dict[Layout, float] = {}
 
     async def run(self, setting: Setting, changes: Sequence[dict[str, Any]]) -> None:
-        """Shrinks the fleet, then tries each change on the smaller fleet that came nearest."""
+        """Finds the smallest fleet, then tries each change on the smaller one that came nearest."""
+        await self._grow(setting)
         await self._shrink(setting)
         for change in changes:
             misses = [
@@ -71,17 +72,34 @@ class FleetSearch:
         self.best, self._most_gpus = rival, rival.gpus - 1
         await self._shrink(rival.setting)
 
+    async def _grow(self, setting: Setting) -> None:
+        """Until a fleet holds, tries the smallest next, in ever longer strides for each replica."""
+        counts = {each: each.fewest * 5 // 4 for each in self._replicas}
+        while counts and not self.best:
+            replica = min(counts, key=lambda each: counts[each] * each.gpus)
+            count = min(counts[replica], self._most_gpus // replica.gpus)
+            if count <= self._too_few(replica, setting):
+                del counts[replica]
+            else:
+                await self._grade(Layout(replica, count, setting))
+                counts[replica] = 2 * count - replica.fewest + 1
+
     async def _shrink(self, setting: Setting) -> None:
-        for replica in self._replicas:
-            too_few = replica.fewest - 1
-            # Beside a fleet that holds, one run at the next size down settles most replicas.
-            count = self._most_gpus if self.best else replica.fewest * 5 // 4
-            while too_few < (most := self._most_gpus // replica.gpus):
-                count = min(count, most)
-                if await self._grade(Layout(replica, count, setting)) < HOLDS:
-                    too_few = count
-                most = self._most_gpus // replica.gpus
-                count = (too_few + most + 1) // 2 if self.best else 2 * count - replica.fewest + 1
+        """Bisects the replica that holds. One run at the next size down settles most others."""
+        for replica in sorted(self._replicas, key=lambda each: not self._holds(each)):
+            while (few := self._too_few(replica, setting)) < (
+                most := self._most_gpus // replica.gpus
+            ):
+                count = (few + most + 1) // 2 if self._holds(replica) else most
+                await self._grade(Layout(replica, count, setting))
+
+    def _holds(self, replica: Replica) -> bool:
+        return self.best is not None and self.best.replica == replica
+
+    def _too_few(self, replica: Replica, setting: Setting) -> int:
+        failed = (each for each, grade in self._grades.items() if grade < HOLDS)
+        counts = (e.count for e in failed if (e.replica, e.setting) == (replica, setting))
+        return max(counts, default=replica.fewest - 1)
 
     async def _grade(self, layout: Layout) -> float:
         if layout not in self._grades:

@@ -24,7 +24,8 @@ def first_and_changes(policy: str, problem: Problem) -> tuple[Setting, list[dict
     routings = ["power_of_two"]
     if problem.shares_prefixes:
         has_sessions = any(request.session for request in problem.trace.requests)
-        routings = ["cache_aware", *["consistent_hash"] * has_sessions, *routings]
+        # By prefix, sessions with one long system prompt would all go to one replica.
+        routings = [*["consistent_hash"] * has_sessions, "cache_aware", *routings]
         changes += [{"host_tier": True}, *({"routing": each} for each in routings[1:])]
         changes += [{"window": True}]
     changes += [{"knobs": index} for index in range(1, len(_knobs(policy, problem)))]
