@@ -5,13 +5,13 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 
-from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
+from patcher.cli.html_arguments import check_html, write_html
 from patcher.cli.machine_arguments import add_machine_arguments, engine_options, refuse_flags
-from patcher.cli.numbers import non_negative_float, positive_float, positive_int, share
+from patcher.cli.numbers import non_negative_float, positive_float, positive_int
 from patcher.cli.progress import search_progress
 from patcher.cli.replica_arguments import Choices, choices_from_arguments
+from patcher.cli.search_arguments import add_search_arguments
 from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
 from patcher.cli.trace_arguments import (
     add_pacing_arguments,
@@ -21,7 +21,7 @@ from patcher.cli.trace_arguments import (
 from patcher.errors import UserError
 from patcher.knobs.env_file import EnvFile
 from patcher.knobs.fleet import IMAGE, Fleet
-from patcher.knobs.saving import KUBERNETES_FORMS, check_savable, is_profile, save_knobs
+from patcher.knobs.saving import check_savable, is_profile, save_knobs
 from patcher.knobs.vllm_flags import Flags
 from patcher.launch.deployment import Deployment
 from patcher.report.plan_text import format_plan
@@ -178,12 +178,6 @@ def _parser() -> argparse.ArgumentParser:
     add_target_arguments(parser)
     group = parser.add_argument_group("fleet")
     group.add_argument(
-        "--share",
-        type=share,
-        default=0.9,
-        help="of requests that must be inside the targets (default: 90%%)",
-    )
-    group.add_argument(
         "--rate", type=positive_float, metavar="X", help="play the trace at X requests a second"
     )
     group.add_argument(
@@ -203,12 +197,5 @@ def _parser() -> argparse.ArgumentParser:
         "--data-parallel-size", type=positive_int, metavar="N", help="ranks of an MoE model"
     )
     add_machine_arguments(parser)
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="save the first fleet as .env lines"
-    )
-    parser.add_argument(
-        "--kubernetes", choices=KUBERNETES_FORMS, help="save it as a container's env or args"
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    add_html_arguments(parser)
+    add_search_arguments(parser, "the first fleet as .env lines")
     return parser

@@ -9,17 +9,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from patcher.cli.fleet_arguments import add_fleet_arguments
-from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
+from patcher.cli.html_arguments import check_html, write_html
 from patcher.cli.knob_arguments import add_knob_arguments
 from patcher.cli.machine_arguments import add_machine_arguments
-from patcher.cli.numbers import positive_float, positive_int, share
+from patcher.cli.numbers import positive_float, positive_int
 from patcher.cli.progress import search_progress
+from patcher.cli.search_arguments import add_search_arguments
 from patcher.cli.target_arguments import add_target_arguments
 from patcher.cli.trace_arguments import add_pacing_arguments, add_trace_arguments
 from patcher.cli.tune_problem import Question, question_from_arguments
 from patcher.errors import UserError
 from patcher.knobs.saving import (
-    KUBERNETES_FORMS,
     as_kubernetes,
     as_variables,
     check_savable,
@@ -158,12 +158,6 @@ def _parser() -> argparse.ArgumentParser:
         "else score if there is an ideal time, else share)",
     )
     search.add_argument(
-        "--share",
-        type=share,
-        default=0.9,
-        help="of requests that must be inside the targets (default: 90%%)",
-    )
-    search.add_argument(
         "--runs",
         type=positive_int,
         default=DEFAULT_RUNS,
@@ -184,18 +178,5 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--env-file", type=Path, metavar="FILE", help="holds the current setting (default: .env)"
     )
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="save the winner: as a profile if FILE ends in .yaml, else as .env lines",
-    )
-    parser.add_argument(
-        "--kubernetes",
-        choices=KUBERNETES_FORMS,
-        help="print and save the winner as a container's env: or args:",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    add_html_arguments(parser)
+    add_search_arguments(parser, "the winner: as a profile if FILE ends in .yaml, else .env lines")
     return parser

@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import Future
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +25,9 @@ from patcher.sim.run import Simulation
 from patcher.sim.tuning.space import families
 from patcher.sim.tuning.trials import Problem
 from patcher.workload import load_trace
+
+from .harness import adaptive
+from .test_live import ROOMY, in_force, live  # noqa: F401
 
 PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())
 PLAIN = {"max_position_embeddings": 4096, "rope_theta": 123456.0}
@@ -123,3 +127,21 @@ def test_every_flag_that_tune_tries_on_this_release(model, pytestconfig):
     config = started_by(EnvFile(Path(".env")).variables()).scheduler_config
     assert {name: getattr(config, name) for name in candidate.flags} == candidate.flags
     assert {name for name in NO_SWITCH if hasattr(config, name)} == candidate.flags.keys()
+
+
+def test_a_tuned_profile_takes_over_a_running_adaptive_server(live):  # noqa: F811
+    server = live(**adaptive())
+    limits = server.scheduler.scheduler_config
+    defaults = {"default_budget": 4096, "default_sequences": limits.max_num_seqs}
+    machine = replace(REFERENCE, shape=ROOMY, **defaults)
+    problem = Problem(load_trace("mixed"), machine, Targets(1000, 50), "share", 0.9, {})
+    for family in families(problem):
+        tops = tuple(len(ladder) - 1 for ladder in family.ladders.values())
+        for position in (*family.seeds(), (0,) * len(tops), tops):
+            knobs = family.candidate(position).knobs
+            save_knobs(server.path, knobs, overwrite=True)
+            server.change(server.path.read_bytes())
+            server.step()
+            assert in_force(server) == family.policy
+            budget = knobs.get("max_num_batched_tokens", 4096)
+            assert server.scheduler.max_num_scheduled_tokens == budget
