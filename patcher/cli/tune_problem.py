@@ -76,7 +76,7 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
     settings: Settings | None = server.settings
     if args.profile or any(getattr(args, knob.name) is not None for knob in KNOBS):
         settings = deployment.settings(vars(args), args.profile)
-    current = settings and Candidate.of(settings)
+    current = Candidate.of(settings) if settings else None
     notes = [f"The server used {each}, which is not modelled." for each in server.header.unmodelled]
     args.replicas = args.replicas or server.replicas
     version = args.vllm or server.vllm_version

@@ -26,8 +26,9 @@ def first_and_changes(policy: str, problem: Problem) -> tuple[Setting, list[dict
         has_sessions = any(request.session for request in problem.trace.requests)
         # By prefix, sessions with one long system prompt would all go to one replica.
         routings = [*["consistent_hash"] * has_sessions, "cache_aware", *routings]
-        changes += [{"host_tier": True}, *({"routing": each} for each in routings[1:])]
-        changes += [{"window": True}]
+        changes.append({"host_tier": True})
+        changes += [{"routing": each} for each in routings[1:]]
+        changes.append({"window": True})
     changes += [{"knobs": index} for index in range(1, len(_knobs(policy, problem)))]
     return Setting(routings[0]), [*changes, {"hold": False}]
 

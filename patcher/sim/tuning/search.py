@@ -29,7 +29,7 @@ class Search:
 
     async def run(self, runs: int) -> None:
         trials = self.trials
-        space = families(trials.problem, self.current and self.current.settings)
+        space = families(trials.problem, self.current.settings if self.current else None)
         climbers = [Climber(trials, family, family.seeds()[0]) for family in space]
         # The same effort for each policy, so that none wins by being searched harder.
         each = max(0, runs - sum(len(family.seeds()) for family in space)) // len(space)

@@ -22,6 +22,7 @@ from patcher.launch.plan import plan_launch
 from patcher.results import Targets
 from patcher.sim.cost import REFERENCE
 from patcher.sim.run import Simulation
+from patcher.sim.simulator import SettingRefused
 from patcher.sim.tuning.space import families
 from patcher.sim.tuning.trials import Problem
 from patcher.workload import load_trace
@@ -37,7 +38,10 @@ EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 def run_here(job):
     future = Future()
-    future.set_result(Simulation(job).run())
+    try:
+        future.set_result(Simulation(job).run())
+    except ValueError as refusal:
+        future.set_exception(SettingRefused(refusal))
     return future
 
 
