@@ -36,19 +36,19 @@ from patcher.workload import Request, Trace, load_trace
 from patcher.workload.prefix_tree import ROOT, PrefixTree
 from patcher.workload.recording_files import load_recording
 
-# Slow, so that half an hour of its traffic takes few steps.
+# Slow, so that its traffic takes few steps.
 SLOW = Machine("slow", REFERENCE.cost.scaled(20), ModelShape(8192, 100_000, 128), 2048, 64)
-SLOW_MINUTES, SLOW_TARGETS = 30, Targets(ttft_ms=2000)
+SLOW_TARGETS = Targets(ttft_ms=2000)
 ADAPTIVE = {"prefill_policy": "adaptive"}
 MEAN_TTFT = Figure("all", "ttft_ms")
 DECIDED = ("better", "worse", "mixed")
 
 
-def bursts_and_drift(seed: int) -> Trace:
+def bursts_and_drift(seed: int, minutes: int = 20) -> Trace:
     """The rate swings by half over a day shortened to an hour. Bursts come every two minutes."""
     rng, tree, arrivals_s = random.Random(seed), PrefixTree(), []
     phase, now = rng.uniform(0, math.tau), 0.0
-    while (now := now + rng.expovariate(0.9)) < 60 * SLOW_MINUTES:
+    while (now := now + rng.expovariate(0.9)) < 60 * minutes:
         if 1.5 * rng.random() < 1 + 0.5 * math.sin(phase + math.tau * now / 3600):
             size = rng.randint(4, 16) if rng.random() < 1 / 72 else 1
             arrivals_s += [now + rng.uniform(0, 3) for _ in range(size)]
@@ -56,7 +56,7 @@ def bursts_and_drift(seed: int) -> Trace:
     for at, arrival_s in enumerate(sorted(arrivals_s)):
         prompt = rng.randint(2500, 6000) if rng.random() < 0.15 else rng.randint(100, 800)
         node = tree.extend(ROOT, prompt)
-        requests.append(Request(str(at), arrival_s, prompt, rng.randint(2, 8), 0, node))
+        requests.append(Request(str(at), arrival_s, prompt, rng.randint(2, 4), 0, node))
     return Trace("bursts and drift", "generated", requests, tree).select()
 
 
@@ -164,7 +164,7 @@ def made_worse(seed: int) -> Iterator[str]:
         mock.patch.object(order, "turn", lambda wait, work_s: wait.since - 10 * work_s),
         mock.patch.object(planner.Adaptive, "_limit", lambda *_: planner.Limit(math.inf)),
     ):
-        evidence = run_trial(bursts_and_drift(seed), SLOW, SLOW_TARGETS, seed, **ADAPTIVE)
+        evidence = run_trial(bursts_and_drift(seed, 120), SLOW, SLOW_TARGETS, seed, **ADAPTIVE)
     yield report(seed, evidence, conclude(evidence.cells))
 
 

@@ -103,7 +103,7 @@ def trial_notes(evidence: Evidence, conclusion: Conclusion) -> Iterator[str]:
             f"Pairs of blocks: {conclusion.pairs}, of {lengths} s each, from "
             f"{_when(evidence.began + counted[0].start_s)}. The "
             f"{sum(len(block.requests) for block in counted):,} requests that arrived in the "
-            "middle half of a block count."
+            "middle half of a block count, and times are adjusted for which arm drew the bursts."
         )
     yield from _endings(evidence)
     if evidence.out_of_step:

@@ -1,15 +1,16 @@
 """What a trial shows, and how sure that is.
 
 A figure pools all of an arm's counted requests. Its error comes from resampling whole pairs of
-blocks, as requests that queue together share their fate. The intervals are a confidence sequence
-(the t-mixture of Wang and Ramdas, arXiv 2310.03722), and the figures share the 5%. So the stated
+blocks, as requests that queue together share their fate. Most of that error is in which arm
+drew the bursts, so times are adjusted to equal load. The intervals are a confidence sequence (the
+t-mixture of Wang and Ramdas, arXiv 2310.03722), and the figures share the 5%. So the stated
 confidence is for all of them at once, and for every look at a running trial.
 """
 
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from patcher.extras import needs_analysis_extra
@@ -18,6 +19,7 @@ from patcher.results.trial_evidence import (
     KEPT_UP,
     LATE_TIME,
     LATE_WAIT,
+    LOAD,
     LOST_CACHE,
     Figure,
     Values,
@@ -38,6 +40,7 @@ _RESAMPLES, _MOST_PAIRS = 400, 100_000
 # Pairs that agree exactly, as when no request has missed yet, still leave this much doubt.
 _LEAST_ERROR = 0.005
 _FEWEST_FOR_A_P99 = 200
+_FEWEST_TO_ADJUST, _MOST_LUCK = 5, 3.5
 # The arms contaminate each other beyond these shares, or beyond a clear ratio for `KEPT_UP`.
 _MOST = {LATE_WAIT: 0.2, LATE_TIME: 0.2, LOST_CACHE: 0.5}
 _MOST_HANDED_OVER = math.log(1.1)
@@ -149,21 +152,48 @@ def _estimates(cells: Mapping[Figure, Values]) -> dict[Figure, Estimate]:
         weights = np.apply_along_axis(np.bincount, axis, drawn, minlength=pairs).astype(float)
         return np.array([_change(_pooled(figure, c, weights)) for figure, c in known.items()])
 
-    errors = np.full(len(known), math.inf)
+    resampled = np.full((len(known), 1), math.nan)
     if pairs > 1:
         with warnings.catch_warnings(action="ignore"):  # A resample may lack a rare group.
             options = {"n_resamples": _RESAMPLES, "method": "percentile", "random_state": 0}
             drawn = bootstrap((np.arange(pairs),), changes, vectorized=True, **options)
-            errors = np.nanstd(drawn.bootstrap_distribution, axis=-1)
-    found = {}
-    for (figure, c), error in zip(known.items(), errors, strict=True):
-        arms, weights = _pooled(figure, c, np.ones(pairs)), counts[figure].sum(axis=1)
-        worth = min(weights.sum() ** 2 / (weights**2).sum(), counts[figure].all(axis=1).sum())
+        resampled = drawn.bootstrap_distribution
+    draws, found = dict(zip(known, resampled, strict=True)), {}
+    for figure, c in known.items():
+        arms, own = _pooled(figure, c, np.ones(pairs)), draws[figure]
+        error = np.nanstd(own) if np.isfinite(own).any() else math.inf
         if figure.statistic == "p99" and counts[figure].sum(axis=0).min() < _FEWEST_FOR_A_P99:
             error = math.inf
+        weights = counts[figure].sum(axis=1)
+        worth = min(weights.sum() ** 2 / (weights**2).sum(), counts[figure].all(axis=1).sum())
         numbers = (*arms, _change(arms), max(error, _LEAST_ERROR), worth, risk)
         found[figure] = Estimate(figure, *map(float, numbers))
+    load = found.get(LOAD)
+    # A load that differs by more than luck is the arms' own doing, as in a closed loop.
+    if load and load.error > _LEAST_ERROR and abs(load.change) < _MOST_LUCK * load.error:
+        for figure, each in found.items():
+            if figure.metric.endswith("_ms") and each.pairs > _FEWEST_TO_ADJUST:
+                found[figure] = _at_equal_load(each, draws[figure], load, draws[LOAD])
     return found
+
+
+def _at_equal_load(time: Estimate, times: Values, load: Estimate, loads: Values) -> Estimate:
+    """Takes out what one arm's heavier blocks explain, by regression over the resamples."""
+    if time.error == math.inf:
+        return time
+    times, loads = times[is_known := np.isfinite(times)], loads[is_known]
+    slope = float(np.polyfit(loads, times, 1)[0])
+    # The slope is itself an estimate, which costs more the further it must reach.
+    doubt = math.sqrt((time.pairs + (load.change / load.error) ** 2) / (time.pairs - 2))
+    shift = slope * load.change
+    return replace(
+        time,
+        stock=time.stock * math.exp(shift / 2),
+        policy=time.policy * math.exp(-shift / 2),
+        change=time.change - shift,
+        error=max(doubt * float(np.std(times - slope * loads)), _LEAST_ERROR),
+        pairs=time.pairs - 1,
+    )
 
 
 def _pooled(figure: Figure, cells: Values, weights: Values) -> Values:

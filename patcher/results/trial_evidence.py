@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from patcher.errors import UserError
 from patcher.extras import needs_analysis_extra
 from patcher.policy.recorder.layout import counted_part, gap_bin
+from patcher.results.offered_load import first_come_seconds
 from patcher.results.record import FLEX_TIER, RequestResult
 from patcher.results.recorded import recorded_results
 from patcher.results.targets import Targets, targets_of
@@ -37,6 +38,8 @@ class Figure(NamedTuple):
 LATE_WAIT, LATE_TIME, KEPT_UP, LOST_CACHE = (
     Figure("check", name) for name in ("late_wait", "late_time", "kept_up", "lost_cache")
 )
+# Nor is this: how heavy the traffic was. See `first_come_seconds`.
+LOAD = Figure("check", "load")
 
 
 @dataclass
@@ -209,6 +212,7 @@ def _checks(
     recording: Recording, results: Sequence[RequestResult]
 ) -> dict[Figure, Callable[[Block], object]]:
     links = find_links(recording.requests)
+    loads_s = first_come_seconds(recording)
     prefills = sorted((r.first_token_s, _computed(r)) for r in results if r.first_token_s)
 
     def late(block: Block, ends_s: Iterable[float | None]) -> tuple[float, float]:
@@ -239,6 +243,7 @@ def _checks(
         LATE_TIME: lambda block: late(block, (r.finish_s for r in block.requests)),
         KEPT_UP: kept_up,
         LOST_CACHE: lost_cache,
+        LOAD: partial(_mean, lambda r: loads_s[int(r.id)]),
     }
 
 

@@ -9,7 +9,7 @@ import pytest
 from patcher.cli.main import main
 from patcher.policy.recorder.layout import gap_bin
 from patcher.results.trial import conclude
-from patcher.results.trial_evidence import KEPT_UP, Figure
+from patcher.results.trial_evidence import KEPT_UP, LOAD, LOST_CACHE, Figure
 from tests.recording.samples import row, write
 from tests.report.pages import Page, in_browser
 
@@ -103,14 +103,35 @@ def test_a_recording_without_a_trial_says_what_to_do(tmp_path, capsys):
 
 
 def test_looking_after_every_pair_makes_few_false_verdicts():
-    """A t-test at each look would find a difference in over a quarter of these."""
     rng, false = np.random.default_rng(0), 0
     for _ in range(40):
-        sums = np.stack([rng.lognormal(0, 0.5, (30, 2)), np.ones((30, 2))], axis=-1)
+        sums = means(rng.lognormal(0, 0.5, (30, 2)))
         cells = {Figure("all", "ttft_ms"): sums, KEPT_UP: np.ones((30, 2, 2))}
         looks = (conclude({f: c[:n] for f, c in cells.items()}) for n in range(3, 31, 3))
         false += any(look.verdict != "too early" for look in looks)
     assert false <= 2
+
+
+def means(values):
+    return np.stack([values, np.ones_like(values)], axis=-1)
+
+
+def test_a_gain_shows_through_bursts_that_fell_on_one_arm():
+    rng, ttft = np.random.default_rng(1), Figure("all", "ttft_ms")
+    loads = rng.lognormal(0, 1, (30, 2))
+    times = loads * [1, 0.7] * rng.lognormal(0, 0.1, (30, 2))
+    cells = {ttft: means(times), KEPT_UP: np.ones((30, 2, 2))}
+    assert conclude(cells).verdict == "too early"
+    [adjusted] = conclude(cells | {LOAD: means(loads)}).estimates
+    assert adjusted.interval[0] < 0.7 < adjusted.interval[1] < 0.9
+
+
+@pytest.mark.parametrize(("check", "arms"), [(KEPT_UP, [1.1, 0.9]), (LOST_CACHE, [0.8, 0.1])])
+def test_a_backlog_or_a_cache_that_is_handed_over_gets_no_verdict(check, arms):
+    even = np.ones((30, 2))
+    cells = {Figure("all", "ttft_ms"): means(even * [2, 1]), KEPT_UP: means(even)}
+    assert conclude(cells).verdict == "better"
+    assert list(conclude(cells | {check: means(even * arms)}).contamination) == [check]
 
 
 def test_the_page_draws_the_blocks_and_the_intervals_and_names_stay_text(compare, tmp_path):
