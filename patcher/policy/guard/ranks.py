@@ -14,33 +14,47 @@ _COUNT = len(_SILENT)
 
 
 def join_ranks(scheduler: Any) -> None:
-    if not compares_notes(scheduler.vllm_config):
+    config = scheduler.vllm_config
+    if not compares_notes(config):
         return
+    from vllm.v1.core.sched.dp_prefill_hold import ROW_SIZE, PrefillHold
+
+    # Where vLLM would allow its hold, `adaptive` has it without being asked. Stock does not.
+    rivals = (
+        config.parallel_config.pipeline_parallel_size,
+        scheduler.scheduler_config.prefill_schedule_interval,
+    )
+    if is_our_hold := scheduler.prefill_hold is None and max(rivals) == 1:
+        scheduler.prefill_hold = PrefillHold(scheduler)
     collect, update = scheduler.collect_dp_state, scheduler.update_dp_state
 
     def collect_dp_state() -> list[float]:
-        guarded = scheduler.prefill_policy
-        return [*(collect() or ()), *((guarded and guarded.call(_notes)) or _SILENT)]
+        row, guarded = collect() or [0.0] * ROW_SIZE, _under_adaptive(scheduler)
+        numbers = guarded and guarded.call(lambda policy: _with_notes(row, policy.planner))
+        return numbers or [*row, *_SILENT]
 
     def update_dp_state(scheduler_states: list[list[float]], all_idle: bool) -> None:
-        if len(scheduler_states[0]) > _COUNT:
-            update([row[:-_COUNT] for row in scheduler_states], all_idle)
-        if guarded := scheduler.prefill_policy:
-            rows = [row[-_COUNT:] for row in scheduler_states]
-            guarded.call(lambda policy: _compare(policy, rows, all_idle))
+        update([row[:ROW_SIZE] for row in scheduler_states], all_idle)
+        if guarded := _under_adaptive(scheduler):
+            rows = [row[ROW_SIZE:] for row in scheduler_states]
+            guarded.call(lambda policy: policy.planner.compare_notes(rows, all_idle))
+        elif is_our_hold:
+            scheduler.prefill_hold.hold = False
 
     scheduler.collect_dp_state, scheduler.update_dp_state = collect_dp_state, update_dp_state
 
 
-def _notes(policy: Any) -> list[float] | None:
-    if policy.planner.config.policy != "adaptive":
-        return None
-    numbers = list(map(float, policy.planner.notes.numbers()))
-    if len(numbers) != _COUNT:
+def _under_adaptive(scheduler: Any) -> Any:
+    guarded = scheduler.prefill_policy
+    return (
+        guarded
+        if scheduler.scheduler_config.prefill_policy == "adaptive" and guarded and guarded.policy
+        else None
+    )
+
+
+def _with_notes(row: Any, planner: Any) -> list[float]:
+    numbers = list(map(float, (*row, *planner.notes.numbers())))
+    if len(numbers) != len(row) + _COUNT:
         raise ValueError("the notes are of the wrong length")
     return numbers
-
-
-def _compare(policy: Any, rows: list[list[float]], all_idle: bool) -> None:
-    if policy.planner.config.policy == "adaptive":
-        policy.planner.compare_notes(rows, all_idle)
