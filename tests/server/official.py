@@ -73,16 +73,11 @@ def new_prompt(tokens):
 
 def change_profile(server, text):
     """Writes the server's live profile, and waits until it is in force."""
-
-    def has_applied():
-        server.call("/v1/completions", {"prompt": [5], "max_tokens": 1})
-        return server.metric(applied) > before
-
     applied = "vllm:prefill_policy_live_changes_total"
     before = server.metric(applied)
     server.log_file.with_name("next.yaml").write_text(text)
     server.log_file.with_name("next.yaml").replace(server.log_file.with_name("live.yaml"))
-    server.wait_until(has_applied)
+    server.wait_until(lambda: server.metric(applied) > before, 20)
 
 
 def warm_up(client):

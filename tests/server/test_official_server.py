@@ -49,7 +49,7 @@ ENTRYPOINTS = {
 FLAGS = """
 --max-model-len 4096 --num-gpu-blocks-override 300 --max-num-seqs 16
 --prefill-policy adaptive --tenant-header x-tenant --enable-server-load-tracking
---enable-log-requests
+--enable-log-requests --tenant-weights team/a=3
 """
 IMPOSSIBLE = {"x-llm-d-slo-ttft-ms": "1"}
 KEY = "a-tenants-key"
@@ -140,6 +140,16 @@ def test_a_tenant_a_tier_and_targets_reach_the_scheduler(server, client, route):
     assert KEY not in server.log + client.get("/metrics").text
 
 
+def test_only_tenants_with_a_weight_have_a_label(server, client):
+    for tenant in ("team/a", KEY):
+        post(client, "/v1/messages", {"x-tenant": tenant}).raise_for_status()
+
+    def labels():
+        return set(re.findall(r'tenant="(.*?)"', client.get("/metrics").text))
+
+    server.wait_until(lambda: labels() == {"team/a", "*"}, 20)
+
+
 @pytest.mark.parametrize(("route", "stream"), WAYS_TO_ASK)
 def test_a_header_decides_whether_a_request_is_refused(server, client, route, stream):
     generated = server.metric("vllm:generation_tokens_total")
@@ -164,6 +174,7 @@ def test_a_header_decides_whether_a_request_is_refused(server, client, route, st
 
 def test_the_official_clients_do_not_resend_a_prompt_that_is_too_long(server, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
+    too_long, refusals = (server.metric(f"{OURS}{name}_total") for name in ("too_long", "refusals"))
     options = {"api_key": "none", "default_headers": IMPOSSIBLE}
     body = {"model": MODEL, "messages": MESSAGES, "max_tokens": 3}
     for sdk, create in (
@@ -173,6 +184,9 @@ def test_the_official_clients_do_not_resend_a_prompt_that_is_too_long(server, mo
         with pytest.raises(sdk.UnprocessableEntityError, match="too long") as refused:
             create(**body)
         assert refused.value.request.headers["x-stainless-retry-count"] == "0"
+    # The alert on overload watches the other counter.
+    server.wait_until(lambda: server.metric(f"{OURS}too_long_total") >= too_long + 2, 20)
+    assert server.metric(f"{OURS}refusals_total") == refusals
 
 
 def test_a_backlog_refuses_streams_before_they_start(server, client):

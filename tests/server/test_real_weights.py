@@ -30,13 +30,13 @@ pytestmark = pytest.mark.server
 CHAT = CPU_ENVIRONMENT | {
     "MODEL": CHAT_MODEL,
     "MAX_MODEL_LEN": "8K",
-    "MAX_NUM_BATCHED_TOKENS": "256",
+    "MAX_NUM_BATCHED_TOKENS": "128",
     # In float32 a differently cut prompt cannot round its way to another greedy token.
     "EXTRA_ARGS": "--enforce-eager --dtype float32",
 }
 SLOTS = CHAT | {"PROFILE": "trace-round1", "MAX_LONG_PARTIAL_PREFILLS": "1"}
 QUESTIONS = {
-    "long": " ".join(f"Box {n} holds {n * 7 % 31} apples." for n in range(300))
+    "long": " ".join(f"Box {n} holds {n * 7 % 31} apples." for n in range(130))
     + " What is in box 2?",
     "short": "What is the capital of France?",
 }
@@ -112,7 +112,7 @@ def server(tmp_path_factory):
 class TestOneServer:
     def test_it_starts_as_set_and_is_healthy(self, server):
         assert (
-            "policy=slots max_num_batched_tokens=256 max_num_seqs=48 max_num_partial_prefills=2 "
+            "policy=slots max_num_batched_tokens=128 max_num_seqs=48 max_num_partial_prefills=2 "
             "max_long_partial_prefills=1 long_prefill_token_threshold=8192"
         ) in server.log
         assert server.call("/v1/models")["data"][0]["id"] == CHAT_MODEL
