@@ -37,7 +37,8 @@ serve-cpu: $(ready) ## Serve a small model on this CPU, with Compose's variables
 	@exec $(bin)/python -m benchmarks.server.on_cpu $(ARGS)
 
 test: $(ready) ## Run the tests that need no server
-	$(bin)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(bin)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		-m '$(or $(MARKS),not server)'
 
 test-server: $(ready) ## Run the tests that start a whole vLLM server on the CPU
 	$(bin)/python -m pytest tests/server -m '$(or $(MARKS),server)'

@@ -120,6 +120,7 @@ def test_labels(image):
     assert image.labels["org.opencontainers.image.base.name"] == "base:1"
 
 
+@pytest.mark.slow
 def test_an_untested_release_fails_the_build_unless_allowed(base, project, tmp_path):
     newer = shutil.copytree(base, tmp_path / "newer", symlinks=True)
     info = (newer / SITE / "vllm-0.36.0.dist-info").rename(newer / SITE / "vllm-9.0.0.dist-info")

@@ -28,7 +28,7 @@ def git_url(project, _python):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_patch_and_serve_work_once_installed(project, tmp_path, source):
     programs = tmp_path / "venv" / "bin"
     succeed(sys.executable, "-m", "venv", programs.parent)

@@ -1,21 +1,33 @@
 import functools
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from patcher.rewrite import source
+from patcher.rewrite import source, status
+from patcher.rewrite.evidence import rules_without_evidence
 
 from .trees import Tree
 
-remembered = functools.cache(source.rewrite_source)
+rewritten = functools.cache(source.rewrite_source)
+examined = functools.cache(
+    lambda text, rules, made: rules_without_evidence(text, rules, dict(made))
+)
 
 
 @pytest.fixture(autouse=True)
-def rewrite_each_source_once(monkeypatch):
-    monkeypatch.setattr(
-        source, "rewrite_source", lambda text, rules: remembered(text, tuple(rules))
-    )
+def quickly(monkeypatch):
+    """Each source is rewritten and examined once, and no test in this process cuts the power."""
+
+    def evidence(text, rules, made):
+        return examined(
+            text, tuple(rules), tuple((r.name, (*made.get(r.name, ()),)) for r in rules)
+        )
+
+    monkeypatch.setattr(source, "rewrite_source", lambda text, rules: rewritten(text, tuple(rules)))
+    monkeypatch.setattr(status, "rules_without_evidence", evidence)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture

@@ -1,15 +1,11 @@
 """On an untested release, what no longer fits costs its feature and nothing else."""
 
-import functools
 import json
-import os
 
 import pytest
 
 from patcher.cli.main import main
-from patcher.rewrite import status
 from patcher.rewrite.edits import CORE, OLD_MODEL_RUNNER, SCHEDULER, STAT_LOGGERS
-from patcher.rewrite.evidence import rules_without_evidence
 from patcher.rewrite.payload import FEATURES_FILE
 from patcher.rewrite.record import RECORD_FILE
 from patcher.rewrite.rules import RULES, RULES_BY_FILE, request_targets
@@ -20,20 +16,6 @@ from .trees import Tree
 
 # The number that each wheel goes by here. The first comes before every backport's fix.
 UNTESTED = {"0.24.0": "0.24.1", "0.36.0": "0.37.0"}
-remembered = functools.cache(
-    lambda text, rules, made: rules_without_evidence(text, rules, dict(made))
-)
-
-
-@pytest.fixture(autouse=True)
-def quickly(monkeypatch):
-    def evidence(text, rules, made):
-        return remembered(
-            text, tuple(rules), tuple((r.name, (*made.get(r.name, ()),)) for r in rules)
-        )
-
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr(status, "rules_without_evidence", evidence)
 
 
 def untested(release, root):

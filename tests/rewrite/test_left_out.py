@@ -30,6 +30,10 @@ REFUSED = {
         "tenant_header",
     },
 }
+LEFT_OUT = [
+    pytest.param(("metrics", "recorder"), marks=pytest.mark.slow),
+    ("refusals", "request-targets"),
+]
 ADAPTIVE = {"prefill_policy": "adaptive", "target_itl_ms": 50, "target_ttft_ms": 900}
 
 PROGRAM = """
@@ -53,7 +57,7 @@ print(json.dumps({name: first_step(knobs) for name, knobs in json.loads(sys.argv
 """
 
 
-@pytest.fixture(scope="module", params=REFUSED, ids=" and ".join)
+@pytest.fixture(scope="module", params=LEFT_OUT, ids=" and ".join)
 def drifted(request, tmp_path_factory):
     """A whole patched tree, and the knobs that it must refuse."""
     tree = Tree(copy_tree(stock_tree("0.36.0"), tmp_path_factory.mktemp("drifted")))

@@ -27,8 +27,8 @@ def narrow_with_tabs_and_crlf(path):
     ("version", "reformat"),
     [
         ("0.24.0", without_comments),
-        ("0.24.0", narrow_with_tabs_and_crlf),
-        ("0.36.0", without_comments),
+        pytest.param("0.24.0", narrow_with_tabs_and_crlf, marks=pytest.mark.slow),
+        pytest.param("0.36.0", without_comments, marks=pytest.mark.slow),
         ("0.36.0", narrow_with_tabs_and_crlf),
     ],
 )

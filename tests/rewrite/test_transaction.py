@@ -26,9 +26,8 @@ def start(monkeypatch, tmp_path):
     """Makes the tree that an action starts from.
 
     Failing at every write in turn takes the square of the patch's size, so it is cut to three
-    edited files and ten new ones, in two folders. No power is cut.
+    edited files and ten new ones, in two folders.
     """
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     whole = dict(RULES_BY_FILE)
     for name in set(whole) - {ENVS, SCHEDULER_CONFIG, STATS}:
         del RULES_BY_FILE[name]
