@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -66,8 +67,25 @@ def simulated(trace: Trace, machine: Machine, **knobs: object) -> Any:
     return Simulation(Job(trace, machine, {"async_scheduling": True} | knobs, patched=True))
 
 
+def skipping_repeats(simulation: Any) -> AbstractContextManager:
+    """As the tuner's rough runs do. The recorder misses those steps, so its ITL means nothing."""
+    from patcher.engine import shortcuts
+
+    def coast(engine: Any, *details: Any, real: Any = shortcuts.coast) -> None:
+        real(engine, *details)
+        engine.guard.recorder._in_flight.steps.clear()  # or one would be timed as all of them
+
+    simulation._servers[0]._may_coast = True
+    return mock.patch.object(shortcuts, "coast", coast)
+
+
 def run_trial(
-    trace: Trace, machine: Machine, targets: Targets, seed: int, **knobs: object
+    trace: Trace,
+    machine: Machine,
+    targets: Targets,
+    seed: int,
+    rough: bool = False,
+    **knobs: object,
 ) -> Evidence:
     """The seed is when it starts, which draws the order of the blocks."""
     start_s = random.Random(seed).uniform(0, 1e6)
@@ -77,7 +95,8 @@ def run_trial(
         knobs |= {"prefill_trial_minutes": minutes, "record_trace": folder}
         simulation = simulated(replace(trace, requests=shifted), machine, **knobs)
         [engine] = simulation.engines
-        simulation.run()
+        with skipping_repeats(simulation) if rough else nullcontext():
+            simulation.run()
         engine.scheduler.shutdown()
         assert not engine.guard.recorder.writer.lost
         recording = load_recording(Path(folder))
@@ -107,10 +126,10 @@ def true_values(results: list[RequestResult], targets: Targets) -> dict[Figure, 
 
 
 def coverage(
-    seen: list[Conclusion], arms: list[list[RequestResult]], targets: Targets
+    conclusion: Conclusion, arms: list[list[RequestResult]], targets: Targets
 ) -> Iterator[str]:
     stock, policy = (true_values(results, targets) for results in arms)
-    last = seen[-1].estimates
+    last = conclusion.estimates
     missed = [
         each.figure
         for each in last
@@ -118,6 +137,7 @@ def coverage(
         and not each.interval[0] <= policy[each.figure] / stock[each.figure] <= each.interval[1]
     ]
     yield from (f"the interval missed: {' '.join(figure)}" for figure in missed)
+    yield from (f"no interval: {' '.join(each.figure)}" for each in last if not each.interval)
     yield "some interval missed" if missed else "every interval covered the true ratio"
     print(f"  mean TTFT is truly {policy[MEAN_TTFT] / stock[MEAN_TTFT]:.2f} x stock's")
 
@@ -153,7 +173,7 @@ def covers(seed: int) -> Iterator[str]:
     evidence = run_trial(trace, SLOW, SLOW_TARGETS, seed, **ADAPTIVE)
     yield report(seed, evidence, last := conclude(evidence.cells))
     arms = [simulated(trace, SLOW, **knobs).run().results for knobs in ({}, ADAPTIVE)]
-    yield from coverage([last], arms, SLOW_TARGETS)
+    yield from coverage(last, arms, SLOW_TARGETS)
 
 
 def made_worse(seed: int) -> Iterator[str]:
@@ -174,7 +194,9 @@ def mooncake(seed: int, traces: Path) -> Iterator[str]:
     first_s = random.Random(-seed).uniform(0, whole.requests[-1].arrival_s - 7200)
     kept = [r for r in whole.requests if first_s <= r.arrival_s < first_s + 7200]
     trace = replace(whole, requests=kept).select()
-    evidence = run_trial(trace, REFERENCE, Targets(ttft_ms=2000, tpot_ms=50), seed, **ADAPTIVE)
+    evidence = run_trial(
+        trace, REFERENCE, Targets(ttft_ms=2000, tpot_ms=50), seed, rough=True, **ADAPTIVE
+    )
     yield report(seed, evidence, last := conclude(evidence.cells))
     gains = [each.figure for each in last.estimates if each.verdict == "better"]
     if MEAN_TTFT in gains and last.verdict in DECIDED:

@@ -171,7 +171,7 @@ def _endings(evidence: Evidence) -> Iterator[str]:
 
 def _still_needed(evidence: Evidence, conclusion: Conclusion) -> str:
     if conclusion.pairs < 2:
-        return "it takes at least five pairs of blocks with traffic, and usually fifteen"
+        return "it takes at least seven pairs of blocks with traffic, and usually twice that"
     if (minutes := _more_minutes(evidence, conclusion)) is None:
         return "the requests vary too much to tell how much longer it needs"
     longer = f"{minutes} min" if minutes < 120 else f"{minutes / 60:,.0f} hours"

@@ -73,12 +73,14 @@ class Evidence:
 
 def gather(recording: Recording, targets: Targets | None, short_tokens: int) -> Evidence:
     """Of the last trial, and of those before it with the same settings, as after a restart."""
-    if not (noted := [*recording.events, *recording.blocks]):
+    noted = [(e.at, own) for own, e in recording.events]
+    noted += [(block.at, own) for own, block in recording.blocks]
+    if not noted:
         raise UserError(
             f"{recording.name} holds no trial. Start the server with TRIAL_MINUTES, "
             "or name a second recording to compare this one with"
         )
-    header = max(noted, key=lambda each: each[1].at)[0]
+    header = max(noted, key=lambda each: each[0])[1]
     if targets is None and (limits := _recorded_targets(header)) != (None, None):
         targets = Targets(*limits)
     results = recorded_results(recording, as_trace(recording))
@@ -98,7 +100,7 @@ def gather(recording: Recording, targets: Targets | None, short_tokens: int) -> 
         targets,
         short_tokens,
         out_of_step,
-        any(other.knobs != header.knobs for other, _ in noted),
+        any(other.knobs != header.knobs for _, other in noted),
     )
 
 

@@ -17,8 +17,8 @@ from ..recorder.layout import counted_part
 # A block lasts at least this many mean request times, and this many mean gaps between arrivals.
 _DURATIONS, _ARRIVALS = 6, 16
 _SHORTEST_S = 16
-# A trial has at least this many blocks, however slow its requests are.
-_FEWEST_BLOCKS = 16
+# A trial has at least this many blocks, however slow its requests are. Half as many say nothing.
+_FEWEST_BLOCKS = 32
 # A longer gap is an idle stretch, which says nothing of the traffic's rate.
 _IDLE_S = 60
 
