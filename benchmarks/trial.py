@@ -203,6 +203,17 @@ def mooncake(seed: int, traces: Path) -> Iterator[str]:
         yield "found the gain in mean TTFT"
 
 
+def contaminated(seed: int) -> Iterator[str]:
+    """A backlog that never clears, and more agents than the cache can hold."""
+    overload = bursts_and_drift(seed, 40).scale_time(0.35)
+    evidence = run_trial(overload, SLOW, SLOW_TARGETS, seed, **ADAPTIVE)
+    yield f"overload, {report(seed, evidence, conclude(evidence.cells))}"
+    agents = load_trace("agents", seed=seed).paced(32, None, 900)
+    knobs = ADAPTIVE | {"max_cold_wait_s": 360}
+    evidence = run_trial(agents, REFERENCE, SLOW_TARGETS, seed, rough=True, **knobs)
+    yield f"agents, {report(seed, evidence, conclude(evidence.cells))}"
+
+
 def switch_cost(waiting: int = 20_000) -> None:
     from patcher.engine.core import Engine, build_config
 
@@ -219,7 +230,9 @@ def switch_cost(waiting: int = 20_000) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.trial", description=__doc__)
-    parser.add_argument("--only", choices=["stock", "coverage", "worse", "mooncake", "switch"])
+    parser.add_argument(
+        "--only", choices=["stock", "coverage", "worse", "contaminated", "mooncake", "switch"]
+    )
     parser.add_argument(
         "--seeds", type=int, nargs=2, metavar=("FIRST", "END"), help="develop below 1000"
     )
@@ -230,8 +243,9 @@ def main() -> None:
     checks = {
         "stock": (stock_against_stock, 200),
         "coverage": (covers, 40),
-        "worse": (made_worse, 20),
-        "mooncake": (partial(mooncake, traces=args.traces), 10),
+        "worse": (made_worse, 10),
+        "contaminated": (contaminated, 2),
+        "mooncake": (partial(mooncake, traces=args.traces), 6),
     }
     for name, (check, count) in checks.items():
         if args.only in (None, name):

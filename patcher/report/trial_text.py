@@ -186,7 +186,10 @@ def _more_minutes(evidence: Evidence, conclusion: Conclusion) -> int | None:
 def _listed(estimates: Iterable[Estimate]) -> str:
     """Those of all requests first."""
     ordered = sorted(estimates, key=lambda each: each.figure.group != "all")
-    named = [f"{label(each.figure)} is {each.ratio - 1:+.0%}" for each in ordered[:_MOST_NAMED]]
+    named = [
+        f"{label(e.figure)} is {abs(e.ratio - 1):.0%} {'higher' if e.ratio > 1 else 'lower'}"
+        for e in ordered[:_MOST_NAMED]
+    ]
     more = len(ordered) - len(named)
     return ", ".join(named) + (f" (and {more} more)" if more else "")
 

@@ -46,7 +46,7 @@ def compare(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("truth", "start", "payer"),
     [
-        ({"short": 0.4}, "Better than stock: under adaptive, mean TTFT is -2", "nobody"),
+        ({"short": 0.4}, "Better than stock: under adaptive, mean TTFT is 2", "nobody"),
         ({"long": 2}, "Worse than stock", "all requests, long prompts."),
         ({"short": 0.3, "long": 1.6}, "Mixed", "long prompts."),
     ],
