@@ -42,7 +42,7 @@ from patcher.sim.tuning.candidate import Candidate
 from patcher.workload import load_trace
 
 WORKLOAD = "trace-round1"
-SEQUENCE_COUNTS = (3, 4, 6, 10, 24)
+SEQUENCE_COUNTS = (3, 4, 8)
 STOCK_BUDGETS = (768, 2048, 8192)
 STOCK_SHAPES = ((0, ()), (512, FAIR_THRESHOLD.flags), (0, CACHE_WINDOW.flags))
 SLOT_BUDGETS = (1024, 4096)

@@ -26,7 +26,7 @@ POLICIES = ("adaptive", "stock")
 SLOWDOWN = 1 + max(TPOT_ERROR, TTFT_ERROR)
 # A policy could hold the share by leaving its longest prompts until the trace has ended.
 _DRAIN_SHARE = 0.1
-_BLOCKS_PER_PROMPT = 32
+_BLOCKS_PER_PROMPT = 16
 
 
 @dataclass(frozen=True)

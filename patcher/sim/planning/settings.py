@@ -19,18 +19,19 @@ class Setting:
 
 
 def first_and_changes(policy: str, problem: Problem) -> tuple[Setting, list[dict[str, object]]]:
-    """Each the likeliest first."""
     changes: list[dict[str, object]] = []
     routings = ["power_of_two"]
     if problem.shares_prefixes:
         has_sessions = any(request.session for request in problem.trace.requests)
         # By prefix, sessions with one long system prompt would all go to one replica.
         routings = [*["consistent_hash"] * has_sessions, "cache_aware", *routings]
-        changes.append({"host_tier": True})
         changes += [{"routing": each} for each in routings[1:]]
         changes.append({"window": True})
     changes += [{"knobs": index} for index in range(1, len(_knobs(policy, problem)))]
-    return Setting(routings[0]), [*changes, {"hold": False}]
+    changes.append({"hold": False})
+    if problem.shares_prefixes:  # Last, as its runs take several times as long.
+        changes.append({"host_tier": True})
+    return Setting(routings[0]), changes
 
 
 def candidate_for(policy: str, problem: Problem, setting: Setting) -> Candidate:
