@@ -5,7 +5,7 @@ if all were served at once, so a short prompt passes a neighbour's document.
 """
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from ..vllm_view.release import Request
@@ -70,6 +70,9 @@ class Accounts:
         self._levels: dict[tuple[Hashable, ...], Level] = {}
         self._by_id: dict[str, tuple[Request, Account]] = {}
         self._numbers = itertools.count()
+
+    def __iter__(self) -> Iterator[Account]:
+        return (account for level in self._levels.values() for account in level.accounts.values())
 
     def enter(self, request: Request, rank: tuple[Hashable, ...], tenant: str) -> Account:
         self.leave(request.request_id)  # a client may send an id again

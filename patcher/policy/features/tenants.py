@@ -46,6 +46,12 @@ class WithTenants(WithShedding, WithShares):
             account.add_prompt(request, self._work_left(request))
             self._move(account)
 
+    def on_reconfigured(self) -> None:
+        """What was owed under other weights is void."""
+        for account in self._accounts:
+            account.served = account.level.clock
+            self._move(account)
+
     def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
         super().on_scheduled(output, step)
         if not self.config.tenant_header:

@@ -48,6 +48,10 @@ class Planner(AdmissionRules, ABC):
         """A request has arrived, or been preempted."""
         return None
 
+    def on_reconfigured(self) -> None:
+        """`config` has been replaced."""
+        return None
+
     def before_step(self) -> tuple[Collection[Request], list[Request]]:
         """The decodes that sit this step out, and the requests to preempt."""
         return (), []

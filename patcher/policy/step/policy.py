@@ -45,6 +45,7 @@ class PrefillPolicy:
     def reconfigure(self, config: Config) -> None:
         parts = self._parts
         self.planner.config = config
+        self.planner.on_reconfigured()
         self._parts = replace(parts, alignment=Alignment(parts.scheduler, parts.release))
         parts.waiting.queue.reorder_all()
 

@@ -90,6 +90,16 @@ def test_backlogs_are_served_by_weight(weights, share, mode):
     assert tokens["a"] / tokens.total() == pytest.approx(share, rel=0.1)
 
 
+def test_a_new_weight_frees_a_tenant_at_once():
+    server = warm(tenant_weights="b=0.001")
+    send(server, "a", 1000, count=150)
+    send(server, "b", 1000, count=100)
+    assert tokens_by_tenant(server, 1)["b"] == 0
+    server.policy.reconfigure(replace(server.policy.planner.config, tenant_weights={}))
+    tokens = tokens_by_tenant(server, 3)
+    assert tokens["b"] / tokens.total() == pytest.approx(0.5, rel=0.1)
+
+
 def test_decodes_count_and_cache_hits_do_not():
     server = warm(tenant_weights="reader=1,talker=1")
     for number in range(10):
