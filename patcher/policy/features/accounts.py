@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ..vllm_view.release import Request
 
-# A tenant that cannot use its turn, or only decodes, is owed or owes no more than this.
+# A tenant with work is owed, or owes, no more than this. It lets a light one's bursts through.
 _MOST_OWED_S = 1.0
 
 
@@ -20,7 +20,7 @@ class Level:
 
     rank: tuple[Hashable, ...]
     accounts: dict[str, "Account"] = field(default_factory=dict)
-    # What a tenant that always had work would have had. One that comes back starts here.
+    # What a tenant that always had work would have had. One that was idle starts here.
     clock: float = 0.0
 
 
@@ -39,9 +39,10 @@ class Account:
     def rank(self) -> tuple[object, ...]:
         return *self.level.rank, self.turn
 
-    def add_prompt(self, request: Request, work_s: float) -> None:
+    def add_prompt(self, request: Request, work_s: float, weight: float) -> None:
         if not self.prompts:
-            self.served, self.next_prompt_s = max(self.served, self.level.clock), work_s
+            self.served = max(self.served, self.level.clock - _MOST_OWED_S / weight)
+            self.next_prompt_s = work_s
         self.next_prompt_s = min(self.next_prompt_s, work_s)
         self.prompts.add(request)
 

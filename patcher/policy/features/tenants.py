@@ -43,7 +43,7 @@ class WithTenants(WithShedding, WithShares):
         super().on_queued(request, is_new, now)
         account = self.config.tenant_header and self._account(request)
         if account and (request.is_prefill_chunk or request.status.name != "RUNNING"):
-            account.add_prompt(request, self._work_left(request))
+            account.add_prompt(request, self._work_left(request), self._weight(account))
             self._move(account)
 
     def on_reconfigured(self) -> None:
@@ -92,7 +92,7 @@ class WithTenants(WithShedding, WithShares):
     def _charge_prompts(self, step: StepRecord) -> None:
         work_s: defaultdict[Account, float] = defaultdict(float)
         for request, start, tokens in step.chunks:
-            work_s[account := self._account(request)] += self._price.of(start, tokens)
+            work_s[account := self._account(request)] += self._model.price.of(start, tokens)
             if not request.is_prefill_chunk:
                 account.prompts.discard(request)
         for account, seconds in work_s.items():

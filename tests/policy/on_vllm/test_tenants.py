@@ -116,15 +116,15 @@ def test_decodes_count_and_cache_hits_do_not():
     assert work_s["talker"] > work_s["*"]
 
 
-def test_time_spent_idle_or_barely_decoding_earns_no_credit():
+@pytest.mark.parametrize(("is_decoding", "owed_s"), [(False, 0), (True, 1)])
+def test_idle_time_earns_no_credit_and_light_use_a_second(is_decoding, owed_s):
     server = warm()
-    send(server, "a", 1000, count=350)
-    send(server, "b", 100, 100_000)
-    tokens_by_tenant(server, 5)
+    send(server, "a", 1000, count=300)
+    send(server, "b", 100, 100_000 if is_decoding else 1)
+    per_second = tokens_by_tenant(server, 4)["a"] / 4
     send(server, "b", 1000, count=100)
-    send(server, "c", 1000, count=100)
     tokens = tokens_by_tenant(server, 3)
-    assert [tokens[name] / tokens.total() for name in "abc"] == pytest.approx([1 / 3] * 3, rel=0.2)
+    assert (tokens["b"] - tokens["a"]) / per_second == pytest.approx(owed_s, abs=0.3)
 
 
 def test_having_had_the_machine_alone_is_no_debt():
