@@ -61,9 +61,8 @@ def _tokens_per_s(summary: Summary, tenant: str) -> float:
 
 
 def tenants(runner: Runner, seed: int) -> Iterator[str]:
-    yield _beside_floods(runner, seed)
-    yield _backlogs(runner, seed)
-    yield _shared_prefixes(runner, seed)
+    for table in (_shared_prefixes, _backlogs, _beside_floods):
+        yield table(runner, seed)
 
 
 def _beside_floods(runner: Runner, seed: int) -> str:

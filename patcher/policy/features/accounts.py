@@ -1,7 +1,7 @@
 """What each tenant has had of the machine, in seconds of work over its weight.
 
-This is weighted fair queueing. A tenant's turn comes at the time when its next prompt would end
-if all were served at once, so a short prompt passes a neighbour's document.
+This is weighted fair queueing. A tenant's turn comes at what it has had, plus what its next prompt
+would add, so a short prompt passes a neighbour's document.
 """
 
 import itertools

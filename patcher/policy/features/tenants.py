@@ -23,6 +23,9 @@ from .shedding import WithShedding
 from .targets import tenant_of
 
 _CHARGE_DECODES_EVERY = 8
+# A prompt's work puts its turn off this many times as far. So its tenant keeps the turn for as
+# long again, for the prompts that read its prefix before another's can evict it.
+_LOOK_AHEAD = 2
 _ACCOUNT = attrgetter("prefill_state.account")
 
 
@@ -43,7 +46,7 @@ class WithTenants(WithShedding, WithShares):
         super().on_queued(request, is_new, now)
         account = self.config.tenant_header and self._account(request)
         if account and (request.is_prefill_chunk or request.status.name != "RUNNING"):
-            account.add_prompt(request, self._work_left(request), self._weight(account))
+            account.add_prompt(request, self._ahead_s(request), self._weight(account))
             self._move(account)
 
     def on_reconfigured(self) -> None:
@@ -83,6 +86,9 @@ class WithTenants(WithShedding, WithShares):
         key = super()._key(request, work_s)
         return (self._account(request).rank, *key[1:]) if self.config.tenant_header else key
 
+    def _ahead_s(self, request: Request) -> float:
+        return _LOOK_AHEAD * self._model.price.of(*stretch_left(request))
+
     def _move(self, account: Account) -> None:
         turn = account.served + account.next_prompt_s / self._weight(account)
         if turn != account.turn[0]:
@@ -101,7 +107,7 @@ class WithTenants(WithShedding, WithShares):
             if account.prompts:
                 started = (request for request in step.partial if request in account.prompts)
                 next_up = (*started, *self.queue.first_of(account.rank))
-                account.next_prompt_s = min(map(self._work_left, next_up), default=0.0)
+                account.next_prompt_s = min(map(self._ahead_s, next_up), default=0.0)
                 self._move(account)
 
     def _charge_decodes(self, scheduled: dict[str, int], step: StepRecord | None) -> None:

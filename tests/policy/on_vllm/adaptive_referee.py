@@ -106,8 +106,8 @@ class AdaptiveReferee(Referee):
                 step.seconds >= self.shortest_step_s() / ERROR,
                 "use: budget and time both idled",
                 *self.upsets,
-                self.no_larger_step_was_timed,
                 self.decodes_were_seldom_alone,
+                self.no_larger_step_was_timed,
             )
 
     def check_target(self):
@@ -223,7 +223,7 @@ class AdaptiveReferee(Referee):
         targets = [self.asked_s(r) / self.scenario.stages for r in (*step.decodes, *step.chunks)]
         if self.scenario.target_ms and step.chunks and self.slowed_decodes():
             return min(targets)
-        return min([FREE_STEPS * self.seconds_with(0), *targets])
+        return min([FREE_STEPS * self.seconds_with(0) / self.scenario.stages, *targets])
 
     def asked_s(self, request):
         asked_ms = self.arrival(request).itl_ms

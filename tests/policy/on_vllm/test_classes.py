@@ -207,7 +207,7 @@ def test_what_cannot_meet_its_target_is_refused_and_what_is_accepted_meets_it(mo
     assert 0.5 < retry_after(requests[-1]) < 1
     until(server, lambda: all(server.generated[name] for name in accepted))
     assert server.now - start <= 1
-    assert server.policy.take_metrics()["refusals/default"] == 7
+    assert server.guard.take_metrics()["refusals/default"] == 7
 
 
 def test_the_prediction_counts_the_cache_and_the_work_already_done():

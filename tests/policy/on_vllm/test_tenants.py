@@ -90,6 +90,14 @@ def test_backlogs_are_served_by_weight(weights, share, mode):
     assert tokens["a"] / tokens.total() == pytest.approx(share, rel=0.1)
 
 
+def test_a_prefix_is_read_before_other_tenants_evict_it():
+    server = warm(replace(DENSE, kv_tokens=30_000, max_model_len=16_384))
+    for number in range(60):
+        fields = {"prefix": [number % 12] * 8000, "extra_args": {"tenant": str(number % 12)}}
+        server.submit(str(number), 8200, 3, **fields)
+    assert sum(sum(step.values()) for step in server.run()) < 1.05 * (12 * 8000 + 60 * 203)
+
+
 def test_a_new_weight_frees_a_tenant_at_once():
     server = warm(tenant_weights="b=0.001")
     send(server, "a", 1000, count=150)
