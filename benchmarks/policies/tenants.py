@@ -95,7 +95,7 @@ def _backlogs(runner: Runner, seed: int) -> str:
         ("short requests", "long documents", 1),
         ("long documents", "long answers", 3),
     ):
-        case = _Traffic(seed).flood("a", first).flood("b", second).case()
+        case = _Traffic(seed).flood("a", first).flood("b", second).case(2 * SECONDS)
         setting = policy("adaptive", tenant_header="x-tenant", tenant_weights=f"a={weight}")
         [share] = runner.read([case.job(setting)], _share_of_a, "share of a")
         rows.append([f"{first} : {second}", f"{weight / (weight + 1):.1%}", f"{share:.1%}"])

@@ -28,7 +28,9 @@ print(engine.schedule().tokens)
 """
 
 
-@pytest.mark.parametrize("version", RELEASES)
+@pytest.mark.parametrize(
+    "version", [RELEASES[0], pytest.param(RELEASES[1], marks=pytest.mark.slow), RELEASES[2]]
+)
 def test_the_policy_on_the_real_scheduler(version):
     command = [
         sys.executable,

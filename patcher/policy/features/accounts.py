@@ -5,12 +5,14 @@ would add, so a short prompt passes a neighbour's document.
 """
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from ..vllm_view.release import Request
 
-# A tenant with work is owed, or owes, no more than this. It lets a light one's bursts through.
+# A tenant with little work is owed no more than this, which lets its bursts through. One that only
+# decodes owes no more.
 _MOST_OWED_S = 1.0
 
 
@@ -57,7 +59,9 @@ class Account:
     def charge_decodes(self, work_s: float, weight: float) -> None:
         self._tick(work_s / weight)
         most = max(self.served, self.level.clock + _MOST_OWED_S / weight)
-        self.served = min(self.served + work_s / weight, most)
+        # Decodes are never paused, so a backlog pays for them in full.
+        is_contending = self.prompts and len(self.level.accounts) > 1
+        self.served = min(self.served + work_s / weight, math.inf if is_contending else most)
 
     def _tick(self, amount: float) -> None:
         """Or a stream of new tenants would stop the clock, and starve those that stay."""
