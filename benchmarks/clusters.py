@@ -45,7 +45,7 @@ OURS = (ADAPTIVE, with_target("adaptive", TARGET_MS), with_target("adaptive", 2 
 
 def on_ranks(runner: Runner, case: Case) -> str:
     case = replace(case, trace=at_load(runner, case, LOAD))
-    runs = runner.run(case, [DEFAULTS, *RIVALS, *OURS])
+    runs = runner.run(case, [DEFAULTS, *OURS, *RIVALS])
 
     def times(summary: Summary) -> Times:
         return Times(*(METRICS[metric](summary) for metric in _BOUNDED))
@@ -103,7 +103,7 @@ def main() -> None:
         for name in args.only:
             trace = load_trace("mixed", seed=args.seed)
             if name == "mooncake":
-                trace = load_trace(str(args.data / "traces" / MOONCAKE)).select(args.skip, 200)
+                trace = load_trace(str(args.data / "traces" / MOONCAKE)).select(args.skip, 150)
             if name == "prefill-node":
                 table = on_a_prefill_node(simulator, trace)
             else:

@@ -79,18 +79,8 @@ class Simulation:
 
     def _send(self, request: Request) -> None:
         machine, results = self._job.machine, self._run.results
-        result = RequestResult(
-            request.id,
-            request.arrival_s,
-            request.prompt_tokens,
-            alone_s=machine.cost.alone_seconds(request.prompt_tokens),
-            session=request.session,
-            session_turns=self._turns[request.session] if request.session else None,
-            service_tier=request.service_tier,
-            target_ttft_ms=request.target_ttft_ms,
-            target_itl_ms=request.target_itl_ms,
-            tenant=request.tenant,
-        )
+        result = RequestResult.of(request, self._turns[request.session])
+        result.alone_s = machine.cost.alone_seconds(request.prompt_tokens)
         results.append(result)
         self._tally.sent(request)
         self._open[request.id] = result
