@@ -16,7 +16,7 @@ from tests.matrix.audit import unreviewed
 from tests.matrix.rules import objections
 
 SUPPORT_PAGE = Path(__file__).parents[2] / "docs/support.md"
-HEADER = "| vLLM | Behaviour tests | Rules already upstream |\n|---|---|---|\n"
+HEADER = "| vLLM | Behaviour tests |\n|---|---|\n"
 
 
 class Failed(Exception):
@@ -51,15 +51,13 @@ def table_row(version):
         report = json.loads(run(*patch, "--check", "--json"))
         if report["left_out"]:
             raise Failed("\n".join(report["left_out"].values()))
-        rules = report["rules"]
         tests = ["pytest", ON_VLLM, "-q", "--show-capture=no", "-k", "not deliberate_break"]
         summary = run(*tests, f"--vllm={version}", f"--vllm-tree={tree}").splitlines()[-1]
         run(*patch, "--revert")
         if contents(tree) != contents(stock):
             raise Failed("the revert was not byte-exact")
     counts = ", ".join(re.findall(r"\d+ (?:passed|skipped)", summary))
-    upstream = ", ".join(f"`{rule}`" for rule, outcome in rules.items() if outcome == "upstream")
-    return f"| {version} | {counts} | {upstream or 'none'} |\n"
+    return f"| {version} | {counts} |\n"
 
 
 def attempt(version):
