@@ -34,6 +34,8 @@ class Account:
     turn: list[float]
     served: float = 0.0
     next_prompt_s: float = 0.0
+    # The largest of those in this backlog. Waiting for its turn leaves it owed as much.
+    longest_s: float = 0.0
     requests: int = 0
     prompts: set[Request] = field(default_factory=set)
 
@@ -44,13 +46,14 @@ class Account:
     def add_prompt(self, request: Request, work_s: float, weight: float) -> None:
         if not self.prompts:
             self.served = max(self.served, self.level.clock - _MOST_OWED_S / weight)
-            self.next_prompt_s = work_s
+            self.next_prompt_s, self.longest_s = work_s, 0.0
         self.next_prompt_s = min(self.next_prompt_s, work_s)
         self.prompts.add(request)
 
     def charge_prompts(self, work_s: float, weight: float) -> None:
         level = self.level
-        owed = (max(0.0, self.next_prompt_s) + _MOST_OWED_S) / weight
+        self.longest_s = max(self.longest_s, self.next_prompt_s)
+        owed = (self.longest_s + _MOST_OWED_S) / weight
         self.served = max(self.served, level.clock - owed)
         self._tick(work_s / weight)
         level.clock = max(level.clock, self.served)

@@ -90,6 +90,17 @@ def test_backlogs_are_served_by_weight(weights, share, mode):
     assert tokens["a"] / tokens.total() == pytest.approx(share, rel=0.1)
 
 
+@pytest.mark.long_run
+def test_documents_lose_nothing_by_waiting_for_their_turn():
+    server = warm(tenant_weights="long=1,short=1")
+    send(server, "long", 60_000, count=10)
+    send(server, "short", 4000, count=350)
+    tokens_by_tenant(server, 60)
+    work_s = server.policy.take_metrics()
+    lag_s = work_s["tenant_work_seconds/short"] - work_s["tenant_work_seconds/long"]
+    assert 0 < lag_s < 2.1 * server.cost.alone_seconds(60_000)
+
+
 def test_a_prefix_is_read_before_other_tenants_evict_it():
     server = warm(replace(DENSE, kv_tokens=30_000, max_model_len=16_384))
     for number in range(60):
