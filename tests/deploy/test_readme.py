@@ -96,7 +96,7 @@ def test_it_installs_and_patches_beside_vllm(project, tmp_path):
     copy_tree(stock_tree(TESTED_RELEASES[-1]), site)
     path = f"{venv}/bin{os.pathsep}{os.environ['PATH']}"
     for command in commands("install"):
-        shell(command, project, PATH=path)
+        shell(command, project, PATH=path, PIP_COMPILE=0)  # Bytecode takes most of the time.
     assert (site / "vllm/_prefill").is_dir()
 
 
