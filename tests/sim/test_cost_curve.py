@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.regret.draws import Experts, draw, jobs_for
 from patcher.errors import UserError
 from patcher.sim.calibration.fit_recordings import fit_recordings
 from patcher.sim.cost import REFERENCE
 from patcher.sim.cost_file import CostFile, load_cost_file, save_cost_file
 from patcher.sim.curve import Curve
 from patcher.sim.machines import find_machine, reshaped
-from patcher.sim.regret.draws import Experts, draw, jobs_for
 
 STEPS = Path(__file__).parents[3] / "shared/data/steps"
 MANUAL = Path(__file__).parents[2] / "docs/cost-model.md"
