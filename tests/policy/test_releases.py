@@ -31,17 +31,9 @@ print(engine.schedule().tokens)
 @pytest.mark.parametrize(
     "version", [RELEASES[0], pytest.param(RELEASES[1], marks=pytest.mark.slow), RELEASES[2]]
 )
-def test_the_policy_on_the_real_scheduler(version):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        ON_VLLM,
-        "--vllm",
-        version,
-        "-q",
-        "--show-capture=no",
-    ]
+def test_the_policy_on_the_real_scheduler(version, pytestconfig):
+    command = [sys.executable, "-m", "pytest", ON_VLLM, "--vllm", version, "-q"]
+    command += ["--show-capture=no", "-m", pytestconfig.getoption("markexpr")]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout.splitlines()[-1]

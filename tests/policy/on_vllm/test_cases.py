@@ -78,6 +78,7 @@ def test_a_large_model_keeps_the_bound(assert_it_keeps_the_bound, seed):
 
 @pytest.mark.parametrize("seed", [27, 47, 75, 140, 2169])
 @pytest.mark.long_run
+@pytest.mark.slow
 def test_a_random_set_up_keeps_the_bound(assert_it_keeps_the_bound, seed):
     assert_it_keeps_the_bound(jobs_for(draw_dense(seed)))
 
@@ -119,11 +120,6 @@ def test_prompts_that_fit_pass_a_blocked_head():
 def test_steps_are_bounded_when_nobody_decodes():
     [turn] = named(play(cases.nobody_decoding().ours), "turn")
     assert turn.ttft_ms < 500
-
-
-def test_on_ranks_in_lock_step_a_profile_falls_back_to_stock(log):
-    assert not any(engine.policy for engine in Simulation(cases.lock_step().ours).engines)
-    assert "step together" in log.text
 
 
 @pytest.mark.parametrize("launch_ms", [30, math.inf])

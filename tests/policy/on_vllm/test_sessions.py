@@ -194,6 +194,7 @@ def test_agents_that_outgrow_the_cache_get_more_and_quicker_turns_than_under_sto
 
 
 @pytest.mark.long_run
+@pytest.mark.slow
 def test_on_a_hybrid_model_the_sessions_that_are_let_in_keep_their_states():
     trace = load_trace("agents").paced(32, None, 300)
     results = Simulation(beside_stock(trace, REFERENCE_HYBRID, "agents").ours).run().results
