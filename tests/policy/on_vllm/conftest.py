@@ -41,6 +41,7 @@ def log(caplog):
 
     Server()  # newer releases replace the logger's handlers when they build their first config
     logger = logging.getLogger("vllm")
+    caplog.handler.setLevel(logging.NOTSET)  # an import of vLLM's API server raises it for good
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)

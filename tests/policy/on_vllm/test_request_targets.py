@@ -3,8 +3,6 @@
 from types import SimpleNamespace
 from unittest import mock
 
-# Its import silences the root logger's handlers. During a test, pytest's would be among them.
-import model_hosting_container_standards  # noqa: F401
 import pytest
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.testclient import TestClient
