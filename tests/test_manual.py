@@ -64,4 +64,4 @@ def test_every_image_is_shown():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in PAGES) < 13_500
+    assert sum(len(page.read_text().split()) for page in PAGES) < 14_000

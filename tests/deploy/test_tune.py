@@ -70,7 +70,9 @@ def test_compose_serves_exactly_the_saved_setting(project, knobs):
 
     save_knobs(project / "configs/tuned.yaml", knobs, overwrite=False)
     (project / ".env").write_text("PROFILE=/configs/tuned.yaml\n")
-    assert served_knobs(project) == knobs
+    # A stock profile says so, as one that goes live must turn the server's policy off.
+    stock = {} if "prefill_policy" in knobs else {"max_num_partial_prefills": 1}
+    assert served_knobs(project) == stock | knobs
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,11 @@ from patcher.rewrite.record import STATE_FOLDER
 from patcher.rewrite.rules import RULES_BY_FILE
 
 RELEASES = ("0.24.0", "0.32.0", "0.36.0")
+# Only earlier versions of this tool patch these.
+ONCE_PATCHED = [
+    f"entrypoints/{folder}/api_router.py"
+    for folder in ("generate", "openai/chat_completion", "openai/completion")
+]
 
 
 @dataclass
@@ -32,7 +37,7 @@ class Tree:
 
     @classmethod
     def _copy(cls, source, root):
-        for name in (*RULES_BY_FILE, "__init__.py", "_version.py"):
+        for name in (*RULES_BY_FILE, *ONCE_PATCHED, "__init__.py", "_version.py"):
             if name in RETIRED_FILES and not (source / "vllm" / name).exists():
                 (root / "vllm" / name).unlink(missing_ok=True)
                 continue
