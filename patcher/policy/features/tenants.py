@@ -97,17 +97,22 @@ class WithTenants(WithShedding, WithShares):
 
     def _charge_prompts(self, step: StepRecord) -> None:
         work_s: defaultdict[Account, float] = defaultdict(float)
+        ended = set()
         for request, start, tokens in step.chunks:
             work_s[account := self._account(request)] += self._model.price.of(start, tokens)
             if not request.is_prefill_chunk:
                 account.prompts.discard(request)
+                ended.add(account)
         for account, seconds in work_s.items():
             account.charge_prompts(seconds, self._weight(account))
             self._count(account, seconds)
             if account.prompts:
                 started = (request for request in step.partial if request in account.prompts)
                 next_up = (*started, *self.queue.first_of(account.rank))
-                account.next_prompt_s = min(map(self._ahead_s, next_up), default=0.0)
+                next_s = min(map(self._ahead_s, next_up), default=0.0)
+                # A new price must not send a started prompt behind those queued at the old one.
+                rest_s = 0.0 if account in ended else account.next_prompt_s - seconds
+                account.next_prompt_s = rest_s if 0 < rest_s < next_s else next_s
                 self._move(account)
 
     def _charge_decodes(self, scheduled: dict[str, int], step: StepRecord | None) -> None:

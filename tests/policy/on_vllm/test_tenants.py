@@ -172,6 +172,16 @@ def test_a_stream_of_new_tenants_starves_nobody():
         server.step()
 
 
+def test_started_prompts_end_before_others_start_though_the_price_has_risen():
+    server = Server(ROOMY, 8192, 64, **TENANTS)
+    server.cost = server.cost.scaled(1.3)
+    for number in range(100):
+        send(server, str(number), 2000, 40)
+    for _ in range(150):
+        server.step()
+        assert len(server.partial()) <= 2
+
+
 def test_priorities_come_first_and_flex_work_last():
     server = warm(scheduling_policy="priority", tenant_weights="heavy=100")
     flex = send(server, "heavy", 9000, service_tier="flex")
