@@ -10,9 +10,11 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any
 
-from ..step.admission import RETRY_STEPS
+from ..step.admission import RETRY_STEPS, Admission
+from ..step.batch import PrefillBatch
 from ..step.stats import StepRecord
 from ..values import UNNAMED_TENANTS
+from ..vllm_view.chunk import Chunk
 from ..vllm_view.decodes import Decodes
 from ..vllm_view.release import Request
 from ..vllm_view.room import own_blocks
@@ -95,6 +97,25 @@ class WithTenants(WithShedding, WithShares):
             with self.queue.moving(account.rank):
                 account.turn[0] = turn
 
+    def _admit_next(
+        self, batch: PrefillBatch, admission: Admission, before: Key | None
+    ) -> Chunk | None:
+        """A tenant's turn ends with its prompt, or it would start another and leave it waiting."""
+        if self.config.tenant_header and batch.finished:
+            last, price = batch.finished[-1].request, self._model.price
+            account = self._account(last)
+            is_shared = len(account.prompts) > 1 and len(account.level.accounts) > 1
+            next_up = self.queue.first_of(account.rank) if is_shared else []
+            # One that reads this prompt's prefix is shorter than it yet seems.
+            half = slice(middle := len(last.block_hashes) // 2, middle + 1)
+            if next_up and all(r.block_hashes[half] != last.block_hashes[half] for r in next_up):
+                own = (chunk for chunk in batch.finished if chunk.request in account.prompts)
+                done_s = sum([price.of(chunk.start, chunk.left) for chunk in own])
+                next_s = min(map(self._ahead_s, next_up))
+                account.next_prompt_s = done_s + next_s
+                self._move(account)
+        return super()._admit_next(batch, admission, before)
+
     def _charge_prompts(self, step: StepRecord) -> None:
         work_s: defaultdict[Account, float] = defaultdict(float)
         ended = set()
@@ -111,7 +132,7 @@ class WithTenants(WithShedding, WithShares):
                 next_up = (*started, *self.queue.first_of(account.rank))
                 next_s = min(map(self._ahead_s, next_up), default=0.0)
                 # A new price must not send a started prompt behind those queued at the old one.
-                rest_s = 0.0 if account in ended else account.next_prompt_s - seconds
+                rest_s = 0.0 if account in ended else account.next_prompt_s - _LOOK_AHEAD * seconds
                 account.next_prompt_s = rest_s if 0 < rest_s < next_s else next_s
                 self._move(account)
 

@@ -172,11 +172,11 @@ def test_a_stream_of_new_tenants_starves_nobody():
         server.step()
 
 
-def test_started_prompts_end_before_others_start_though_the_price_has_risen():
+def test_no_prompt_is_started_and_left_waiting_though_the_price_has_risen():
     server = Server(ROOMY, 8192, 64, **TENANTS)
     server.cost = server.cost.scaled(1.3)
     for number in range(100):
-        send(server, str(number), 2000, 40)
+        send(server, str(number), 2000, 40, count=2)
     for _ in range(150):
         server.step()
         assert len(server.partial()) <= 2
