@@ -68,7 +68,9 @@ class Room:
         taken = self._pool.num_gpu_blocks - self._spare()
         later = taken * tokens / max(1, sum([r.num_tokens for r in holders]))
         later = max(later, self._blocks(tokens))
-        self._for_passers = min(self._for_passers, self._pool.num_gpu_blocks - blocks - later)
+        # A prefix that it shares stays when its other readers have ended.
+        whole = max(blocks, self._blocks(request.num_tokens))
+        self._for_passers = min(self._for_passers, self._pool.num_gpu_blocks - whole - later)
         return self._spare() + later < blocks and self._for_passers > 0
 
     def _spare(self) -> float:

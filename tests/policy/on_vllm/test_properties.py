@@ -70,6 +70,7 @@ RARE = {
     "the same, with a prompt waiting": (ADAPTIVE, scenarios.with_classes, 9_002_064),
     "the tier lacks a state": (properties.shared_rules, scenarios.with_a_host_tier, 7_000_084),
     "held prompts keep falling due": (properties.holding_rules, scenarios.with_holding, 9_000_288),
+    "the overdue shares a prefix": (properties.holding_rules, scenarios.with_holding, 270_272_440),
 }
 
 
