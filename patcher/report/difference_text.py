@@ -8,7 +8,7 @@ from patcher.results.differences import CONFIDENCE, Difference, Figure, has_same
 from patcher.results.reported import ReportedRun
 
 _SHARES = {"inside_targets": "share inside the targets", "failed": "share failed"}
-_GROUPS = {"all": "all requests", "short": "short prompts", "long": "long prompts"}
+GROUPS = {"all": "all requests", "short": "short prompts", "long": "long prompts"}
 _WORDS = {"better": "is better", "worse": "is worse", "differs": "differs"}
 
 
@@ -27,12 +27,12 @@ def difference_verdict(
         for each in differences:
             if each.verdict == verdict:
                 change = f"{_name(each.figure)} {_change(each, each.b - each.a)}"
-                by_group.setdefault(_GROUPS.get(each.group, each.group), []).append(change)
+                by_group.setdefault(GROUPS.get(each.group, each.group), []).append(change)
         for group, changes in by_group.items():
             yield f"B {words} for {group}: {', '.join(changes)}."
     for each in differences:
         if each.figure == Figure("ttft_ms") and not each.interval:
-            group, change = _GROUPS.get(each.group, each.group), _change(each, each.b - each.a)
+            group, change = GROUPS.get(each.group, each.group), _change(each, each.b - each.a)
             yield f"Too few requests to judge {group}, whose mean TTFT changed by {change}."
     if "measured" in (a.summary["times"], b.summary["times"]):
         yield "Two separate runs cannot show a cause. A trial can: see TRIAL_MINUTES."
@@ -45,7 +45,7 @@ def difference_rows(differences: Sequence[Difference], short_tokens: int) -> lis
     for each in differences:
         if each.group != group:
             group = each.group
-            rows.append([_GROUPS.get(group, group).capitalize() + limits.get(group, ""), *[""] * 5])
+            rows.append([GROUPS.get(group, group).capitalize() + limits.get(group, ""), *[""] * 5])
         show, unit = (format_share, "") if each.figure.is_share else (format_number, ", ms")
         ends = " to ".join(_change(each, end) for end in each.interval or ())
         cells = [show(each.a), show(each.b), _change(each, each.b - each.a), ends or MISSING]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
 from patcher.report.comparison import describe_targets
+from patcher.report.difference_text import GROUPS
 from patcher.report.simulation_text import format_knobs
 from patcher.report.text import MISSING, format_number, format_rate, format_share
 from patcher.results.summary import FORMAT
@@ -24,7 +25,6 @@ _OTHERS = {
     "inside_targets": "good share",
     "answered": "share answered",
 }
-_GROUPS = {"all": "all requests", "short": "short prompts", "long": "long prompts"}
 _CONTAMINATION = {
     LATE_WAIT: "{:.0%} of one arm's wait for first tokens fell after its blocks had ended",
     LATE_TIME: "{:.0%} of one arm's request time fell after its blocks had ended",
@@ -200,7 +200,7 @@ def _name(figure: Figure) -> str:
 
 
 def _group(figure: Figure) -> str:
-    return "flex work" if figure.group == "flex" else _GROUPS.get(figure.group, figure.group)
+    return "flex work" if figure.group == "flex" else GROUPS.get(figure.group, figure.group)
 
 
 def _when(seconds: float) -> str:

@@ -15,7 +15,7 @@ def asked(request: Request) -> Asked:
     """Not every route validates `vllm_xargs`, so anything but a positive number is ignored."""
     state = state_of(request)
     if state.asked is None:
-        given = _extra_args(request)
+        given = extra_args_of(request)
         targets = (_milliseconds(given.get(name)) for name in ("target_ttft_ms", "target_itl_ms"))
         state.asked = Asked(given.get(TIER) == FLEX_TIER, *targets)
     return state.asked
@@ -27,7 +27,7 @@ def is_flex(request: Request) -> bool:
 
 def tenant_of(request: Request) -> str:
     """Requests without the header share one."""
-    tenant = _extra_args(request).get(TENANT)
+    tenant = extra_args_of(request).get(TENANT)
     return tenant if isinstance(tenant, str) else ""
 
 
@@ -41,7 +41,7 @@ def itl_target_s(request: Request, config: Config) -> float:
     return _target_s(itl_ms, config.min_target_itl_ms, config.target_itl_ms, flex)
 
 
-def _extra_args(request: Request) -> dict[str, Any]:
+def extra_args_of(request: Request) -> dict[str, Any]:
     return getattr(request.sampling_params, "extra_args", None) or {}
 
 

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from ..server.api_verdict import ACCEPTED, DECIDED_BY, raised_targets
+from ..server.api_verdict import ACCEPTED, decided_by, raised_targets
 
 
 def on_arrival(scheduler: Any, request: Any) -> str | None:
     """None unless an API server waits to hear about this newly added request."""
-    extra_args = getattr(request.sampling_params, "extra_args", None) or {}
-    if extra_args.get(DECIDED_BY) != request.request_id:
+    if decided_by(request) != request.request_id:
         return None
     guarded = scheduler.prefill_policy
     raised = guarded and guarded.call(lambda policy: raised_targets(policy, request))

@@ -6,7 +6,7 @@ The API server names the first in each one's `extra_args`, and that one decides 
 
 from typing import Any
 
-from ..features.targets import asked, itl_target_s, ttft_target_s
+from ..features.targets import asked, extra_args_of, itl_target_s, ttft_target_s
 
 DECIDED_BY = "prefill_decided_by"
 ACCEPTED = "accepted"
@@ -38,7 +38,7 @@ class Verdicts:
         """The stop reason with which to refuse a new request, if any."""
         if not _may_be_refused(policy, request):
             return None
-        first = _decided_by(request)
+        first = decided_by(request)
         if first not in (None, request.request_id):
             last = self._last_refused
             return last[1] if last and last[0] == first else None
@@ -54,5 +54,5 @@ def _may_be_refused(policy: Any, request: Any) -> bool:
     return request.sampling_params is not None and not (request.resumable or prefilled_elsewhere)
 
 
-def _decided_by(request: Any) -> object:
-    return (getattr(request.sampling_params, "extra_args", None) or {}).get(DECIDED_BY)
+def decided_by(request: Any) -> object:
+    return extra_args_of(request).get(DECIDED_BY)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..config import Config
+from ..features.targets import extra_args_of
 from ..log import logger
 from ..recorder.layout import SPENT_ON, split_text, with_the_rest
 from ..recorder.tenants import shown_tenant
@@ -92,7 +93,7 @@ class SlowLog:
 
     def _write(self, request: Request, text: str, config: Config) -> None:
         named = config.tenant_weights if config.tenant_header else None
-        tenant = shown_tenant(getattr(request.sampling_params, "extra_args", None), named)
+        tenant = shown_tenant(extra_args_of(request), named)
         left_out, self._left_out = self._left_out, 0
         logger.info(
             "vllm-prefill: slow request %a (%d prompt tokens%s) %s.%s",
