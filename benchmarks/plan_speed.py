@@ -1,7 +1,6 @@
 """Time and memory of one `plan`: three GPU types on 2,000 Mooncake requests, or 40 agents."""
 
 import argparse
-import resource
 import subprocess
 import sys
 import time
@@ -20,9 +19,10 @@ QUESTIONS = {
 
 
 def resident_bytes(parent: psutil.Process) -> int:
-    """Pages that the workers share count once for each."""
+    """Pages that the workers share count once."""
     with suppress(psutil.NoSuchProcess):
-        return sum(each.memory_info().rss for each in (parent, *parent.children(recursive=True)))
+        everyone = (parent, *parent.children(recursive=True))
+        return sum(each.memory_full_info().pss for each in everyone)
     return 0
 
 
@@ -36,12 +36,11 @@ def main() -> None:
     start, peak = time.perf_counter(), 0
     with subprocess.Popen([sys.executable, "-m", "patcher", "plan", *question]) as plan:
         parent = psutil.Process(plan.pid)
-        while plan.poll() is None:
+        while plan.returncode is None:
             peak = max(peak, resident_bytes(parent))
-            time.sleep(0.5)
-    wall_s, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu_s = used.ru_utime + used.ru_stime
-    print(f"\n{wall_s:.0f} s of wall time, {cpu_s:.0f} s of CPU, at most {peak / 1e9:.2f} GB")
+            with suppress(subprocess.TimeoutExpired):
+                plan.wait(timeout=5)
+    print(f"\n{time.perf_counter() - start:.0f} s, and at most {peak / 1e9:.2f} GB")
     sys.exit(plan.returncode)
 
 

@@ -6,7 +6,6 @@ The grid's scores are cached by patch fingerprint, so a stopped run resumes.
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -37,7 +36,8 @@ from patcher.rewrite.payload import fingerprint
 from patcher.rewrite.record import digest
 from patcher.sim.cost import BUILT_IN, Machine
 from patcher.sim.job import job_for
-from patcher.sim.simulator import SettingRefused, Simulator
+from patcher.sim.pool import SettingRefused
+from patcher.sim.simulator import Simulator
 from patcher.sim.tuning.candidate import Candidate
 from patcher.workload import load_trace
 
@@ -103,10 +103,8 @@ def run_tune(cost_model: str) -> Mapping:
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True)
     wall_s = time.perf_counter() - started
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     report = json.loads(done.stdout)
-    cpu_s = usage.ru_utime + usage.ru_stime
-    print(f"tune: {report['simulations']} runs, {wall_s:.0f} s of wall time, {cpu_s:.0f} CPU s")
+    print(f"tune: {report['simulations']} runs in {wall_s:.0f} s")
     return report
 
 

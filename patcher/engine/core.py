@@ -8,6 +8,7 @@ import torch
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.sampling_params import SamplingParams
+from vllm.v1 import request as vllm_request
 from vllm.v1.engine import core as engine_core
 from vllm.v1.request import Request
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 engine_core.freeze_gc_heap = lambda: None
 # vLLM inspects a model class in a child process to keep CUDA out of its own. That takes 15 s.
 registry._run_in_subprocess = lambda function: function()
+# Where a release keeps prompts in arrays, making one from a list is a tenth of a stock run.
+ONE_TOKEN = getattr(vllm_request, "TokenBuffer", list)([0])
 
 
 @dataclass(slots=True)

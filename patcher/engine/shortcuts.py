@@ -14,8 +14,6 @@ from patcher.engine.executor import SAMPLED_TOKEN
 
 # Beyond this, comparing each pair of them costs more than the steps that are saved.
 _MOST_PREFILLS = 16
-# A policy sizes each chunk afresh, but nearly as the last. Only rough runs skip its steps.
-_MOST_EQUAL_CHUNKS = 8
 
 
 def is_plain(engine: Engine) -> bool:
@@ -101,10 +99,11 @@ def steps_like(engine: Engine, last: Batch) -> int:
     decodes = len(running) - len(prefills)
     if last.total != decodes + sum(last.tokens[request.request_id] for request in prefills):
         return 0  # a prompt has just ended
-    resizes = prefills and engine.policy
+    if prefills and engine.policy:  # it sizes each chunk afresh
+        return 0
     if len(prefills) > _MOST_PREFILLS or _compute_the_same(prefills, scheduler.block_size):
         return 0
-    if len(scheduler.requests) > len(running) and not resizes:
+    if len(scheduler.requests) > len(running):
         reorders = getattr(scheduler.scheduler_config, "cache_aware_admission_window", 0)
         # A prefill may cache what a waiting prompt needs, and so make it fit.
         may_fit = prefills and last.total < scheduler.max_num_scheduled_tokens
@@ -114,7 +113,6 @@ def steps_like(engine: Engine, last: Batch) -> int:
         return 0
     free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
     room = (free_blocks - len(running)) * scheduler.block_size // last.total
-    room = min(room, _MOST_EQUAL_CHUNKS) if resizes else room
     return int(min(room, *(_steps_left(r, last.tokens[r.request_id]) for r in running)) - 1)
 
 

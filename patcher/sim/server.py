@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from patcher.engine import shortcuts
-from patcher.engine.core import Batch, Engine, build_config, lock_step_arguments
+from patcher.engine.core import ONE_TOKEN, Batch, Engine, build_config, lock_step_arguments
 from patcher.results.record import RequestResult
 from patcher.sim.clock import Clock
 from patcher.sim.front_end import FrontEnd
@@ -22,7 +22,6 @@ from patcher.workload.trace import Request
 _POLL_S, _POLL_SHARE = 0.001, 0.01
 _POLL_DURING_COPY_S = 0.01
 _WORTH_COASTING = 2  # steps
-_CHUNKS_TO_LEARN_FROM = 200  # Until then a policy's chunk says little of its next.
 _STALLED_S = 86_400
 
 Finished = Callable[[RequestResult, float], None]
@@ -51,7 +50,7 @@ class Server:
         self._collecting = False
         self._idle_since: float | None = None
         self.due_s = math.inf
-        self._may_coast, self._step_s, self._chunks = False, 0.0, 0
+        self._may_coast, self._step_s = False, 0.0
         self._steady: Batch | None = None  # The last step, until a request arrives or ends.
         if take_shortcuts and shortcuts.is_plain(self.engines[0]):
             for engine in self.engines:
@@ -125,10 +124,7 @@ class Server:
         self._take_arrivals()
         batch = engine.schedule()
         self._start_step({engine: batch})
-        has_chunk = batch.total > len(batch.tokens)
-        self._chunks += has_chunk
-        is_learning = has_chunk and engine.policy and self._chunks <= _CHUNKS_TO_LEARN_FROM
-        self._steady = batch if self._may_coast and not is_learning else None
+        self._steady = batch if self._may_coast else None
         self._collecting = not batch.tokens or len(engine.in_flight) >= engine.max_in_flight
         self.due_s = clock.output_due if self._collecting else clock.now
 
@@ -201,7 +197,7 @@ class Server:
         job = self._job
         added = self._choose_engine().add(
             request.id,
-            [0] * max(1, request.prompt_tokens),  # the scheduler sees only their hashes
+            ONE_TOKEN * max(1, request.prompt_tokens),  # the scheduler sees only their hashes
             max(1, request.output_tokens),
             arrival_time=request.arrival_s + number * 1e-9,
             priority=request.priority,

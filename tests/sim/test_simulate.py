@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -22,7 +23,8 @@ from patcher.rewrite.install import find_install
 from patcher.sim.comparison import parse_setting, settings_to_compare
 from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
 from patcher.sim.job import Job, job_for
-from patcher.sim.simulator import SettingRefused, Simulator
+from patcher.sim.pool import Pool, SettingRefused
+from patcher.sim.simulator import Simulator
 from patcher.workload import Request, Trace, load_trace
 from patcher.workload.prefix_tree import ROOT, PrefixTree
 from tests.rewrite.trees import Tree
@@ -182,6 +184,23 @@ def test_a_run_gives_up_after_enough_misses(simulator):
     )
     assert (strict.gave_up, len(strict.results)) == (True, 2)
     assert (lenient.gave_up, len(lenient.results)) == (False, 5)
+
+
+def test_a_worker_that_crashes_is_explained_and_replaced(simulator):
+    job = Job(conversations(1, 2), REFERENCE)
+    with pytest.raises(UserError, match="scheduler stopped: KeyError: 'nonsense'"):
+        simulator.run_all([replace(job, routing="nonsense")])
+    assert all(len(run.results) == 2 for run in simulator.run_all([job] * 3))
+
+
+def test_a_tree_that_cannot_be_imported_is_explained(tmp_path):
+    (tmp_path / "vllm.py").write_text("raise ImportError('it is broken')")
+    pool = Pool(Path(sys.executable), tmp_path)
+    for _ in range(2):
+        with pytest.raises(UserError, match="scheduler stopped: ImportError: it is broken"):
+            pool.run(Job(conversations(1, 2), REFERENCE), lambda finished: None)
+    pool.kill()
+    pool.close()
 
 
 def test_each_replica_has_its_own_cache_and_device(simulator):

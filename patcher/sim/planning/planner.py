@@ -15,9 +15,15 @@ from patcher.sim.cost import Machine
 from patcher.sim.estimate.accuracy import TPOT_ERROR, TTFT_ERROR
 from patcher.sim.job import Run
 from patcher.sim.planning.bounds import Bounds
-from patcher.sim.planning.search import HOLDS, FleetSearch, Judge, Layout, Replica
-from patcher.sim.planning.settings import Setting, candidate_for, first_and_changes
-from patcher.sim.simulator import SettingRefused, Simulator
+from patcher.sim.planning.search import HOLDS, FleetSearch, Grade, Judge, Layout, Replica
+from patcher.sim.planning.settings import (
+    Setting,
+    candidate_for,
+    first_and_changes,
+    needless_changes,
+)
+from patcher.sim.pool import SettingRefused
+from patcher.sim.simulator import Simulator
 from patcher.sim.tuning.candidate import Candidate
 from patcher.sim.tuning.trials import Conditions, Problem
 from patcher.workload import Trace
@@ -154,9 +160,9 @@ class Planner:
             )
 
     def _judge_for(self, policy: str) -> Judge:
-        grades: dict[object, float] = {}
+        grades: dict[object, Grade] = {}
 
-        async def judge(layout: Layout) -> float:
+        async def judge(layout: Layout) -> Grade:
             routing = layout.count > 1 and layout.setting.routing
             key = layout.replica, layout.count, routing, self._candidate(layout, policy)
             if key not in grades:
@@ -165,16 +171,19 @@ class Planner:
 
         return judge
 
-    async def _grade(self, layout: Layout, policy: str) -> float:
-        """Short of holding, the misses allowed as a share of those made."""
-        question, replica = self._question, layout.replica
+    async def _grade(self, layout: Layout, policy: str) -> Grade:
         try:
             run = await self._simulate(layout, policy)
         except SettingRefused:
             # Some releases refuse a policy on ranks in lock step, or a tier for some models.
-            if replica.ranks == 1 and layout.setting == Setting(layout.setting.routing):
+            if layout.replica.ranks == 1 and layout.setting == Setting(layout.setting.routing):
                 raise
-            return 0.0
+            return Grade(0.0)
+        return Grade(self._mark(layout, policy, run), needless_changes(run))
+
+    def _mark(self, layout: Layout, policy: str, run: Run) -> float:
+        """Short of holding, the misses allowed as a share of those made."""
+        question, replica = self._question, layout.replica
         if run.gave_up:
             return len(run.results) / len(question.trace.requests)
         summary = self._summarise(run)

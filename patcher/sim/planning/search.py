@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from patcher.sim.cost import Machine
 from patcher.sim.planning.settings import Setting
@@ -33,11 +33,19 @@ class Layout:
         return self.count * self.replica.gpus
 
 
-# Gives HOLDS, or something less that rises as a layout comes nearer to holding.
-Judge = Callable[[Layout], Awaitable[float]]
+class Grade(NamedTuple):
+    # HOLDS, or something less that rises as a layout comes nearer to holding.
+    mark: float
+    # The fields of its setting that are not worth changing.
+    needless: frozenset[str] = frozenset()
+
+
+Judge = Callable[[Layout], Awaitable[Grade]]
 HOLDS = 2.0
 # Once a fleet holds, other knobs are not tried on a smaller one that missed twice too often.
 _WITHIN_REACH = 0.5
+# A miss this near gets the changes at once, which may spare the runs of larger fleets.
+_NEARLY = 0.9
 
 
 class FleetSearch:
@@ -45,11 +53,31 @@ class FleetSearch:
         self.best: Layout | None = None
         self._replicas, self._most_gpus, self._judge = replicas, most_gpus, judge
         self._grades: dict[Layout, float] = {}
+        self._needless: dict[Layout, frozenset[str]] = {}
 
     async def run(self, setting: Setting, changes: Sequence[dict[str, Any]]) -> None:
-        """Finds the smallest fleet, then tries each change on the smaller one that came nearest."""
-        await self._grow(setting)
-        await self._shrink(setting)
+        """Until a fleet holds, tries the smallest next, in ever longer strides for each replica."""
+        counts = {each: each.fewest * 5 // 4 for each in self._replicas}
+        while counts and not self.best:
+            replica = min(counts, key=lambda each: counts[each] * each.gpus)
+            count = min(counts[replica], self._most_gpus // replica.gpus)
+            if count <= self._too_few(replica, setting):
+                del counts[replica]
+                continue
+            if _NEARLY <= await self._grade(Layout(replica, count, setting)) < HOLDS:
+                await self._change(setting, changes)
+            counts[replica] = 2 * count - replica.fewest + 1
+        if not self.best or self.best.setting == setting:
+            await self._shrink(setting)
+            await self._change(setting, changes)
+
+    async def undercut(self, rival: Layout) -> None:
+        """Seeks only a fleet smaller than the rival, with its setting."""
+        self.best, self._most_gpus = rival, rival.gpus - 1
+        await self._shrink(rival.setting)
+
+    async def _change(self, setting: Setting, changes: Sequence[dict[str, Any]]) -> None:
+        """Tries each change on the fleet that came nearest, of those smaller than the best."""
         for change in changes:
             misses = [
                 each
@@ -59,30 +87,14 @@ class FleetSearch:
             if not misses:
                 return
             nearest = max(misses, key=lambda each: (self._grades[each], each.gpus))
-            if "knobs" in change and self.best and self._grades[nearest] < _WITHIN_REACH:
+            is_hopeless = "knobs" in change and self.best and self._grades[nearest] < _WITHIN_REACH
+            if is_hopeless or self._needless[nearest].issuperset(change):
                 continue
             changed = replace(nearest, setting=replace(setting, **change))
             if await self._grade(changed) > self._grades[nearest]:
                 setting = changed.setting
                 if changed == self.best:
                     await self._shrink(setting)
-
-    async def undercut(self, rival: Layout) -> None:
-        """Seeks only a fleet smaller than the rival, with its setting."""
-        self.best, self._most_gpus = rival, rival.gpus - 1
-        await self._shrink(rival.setting)
-
-    async def _grow(self, setting: Setting) -> None:
-        """Until a fleet holds, tries the smallest next, in ever longer strides for each replica."""
-        counts = {each: each.fewest * 5 // 4 for each in self._replicas}
-        while counts and not self.best:
-            replica = min(counts, key=lambda each: counts[each] * each.gpus)
-            count = min(counts[replica], self._most_gpus // replica.gpus)
-            if count <= self._too_few(replica, setting):
-                del counts[replica]
-            else:
-                await self._grade(Layout(replica, count, setting))
-                counts[replica] = 2 * count - replica.fewest + 1
 
     async def _shrink(self, setting: Setting) -> None:
         """Bisects the replica that holds. One run at the next size down settles most others."""
@@ -103,7 +115,7 @@ class FleetSearch:
 
     async def _grade(self, layout: Layout) -> float:
         if layout not in self._grades:
-            self._grades[layout] = await self._judge(layout)
+            self._grades[layout], self._needless[layout] = await self._judge(layout)
             if self._grades[layout] >= HOLDS:
                 self.best, self._most_gpus = layout, layout.gpus - 1
         return self._grades[layout]

@@ -1,12 +1,21 @@
 """The few settings that `plan` tries on a fleet. `tune` searches more finely."""
 
 from dataclasses import dataclass
+from math import inf
 
 from patcher.knobs.table import BUDGET, KV_OFFLOAD, LONG_THRESHOLD, TARGET_ITL
 from patcher.knobs.vllm_flags import CACHE_WINDOW, FAIR_THRESHOLD, PREFILL_HOLD
+from patcher.sim.job import Run
 from patcher.sim.tuning.candidate import Candidate
 from patcher.sim.tuning.space import Axis, families
 from patcher.sim.tuning.trials import Problem
+
+_OF_THE_TPOT_LIMIT = 0.9
+# An arrival waits for the steps in flight, so a target must leave several in the TTFT limit.
+_STEPS_IN_A_TTFT = 8
+# The busiest replica's requests over the mean. vllm-router too takes this ratio for imbalance.
+_UNEVEN = 1.5
+_QUEUED_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,17 @@ def first_and_changes(policy: str, problem: Problem) -> tuple[Setting, list[dict
     return Setting(routings[0]), changes
 
 
+def needless_changes(run: Run) -> frozenset[str]:
+    """Fields of `Setting` that cure something from which this run did not suffer."""
+    suffers = {
+        "routing": max(run.routed) * len(run.routed) > _UNEVEN * sum(run.routed),
+        "window": any(
+            (r.scheduled_s or r.cut_off_s or 0) - r.arrival_s > _QUEUED_S for r in run.results
+        ),
+    }
+    return frozenset(name for name in suffers if not suffers[name])
+
+
 def candidate_for(policy: str, problem: Problem, setting: Setting) -> Candidate:
     """What the policy, the release or the layout lacks is left out."""
     [family] = (each for each in families(problem) if each.policy == policy)
@@ -47,4 +67,7 @@ def _knobs(policy: str, problem: Problem) -> list[dict[Axis, float]]:
     usual = problem.machine.default_budget
     if policy == "stock":
         return [{BUDGET: usual / 4, LONG_THRESHOLD: usual / 32}, {BUDGET: usual / 16}, {}]
-    return [{}, {TARGET_ITL: 0.85 * (problem.targets.tpot_ms or 0)}]
+    # Steps as long as the TPOT limit allows read prompts most cheaply, so nothing is searched.
+    target_ms = _OF_THE_TPOT_LIMIT * (problem.targets.tpot_ms or 0)
+    is_short = _STEPS_IN_A_TTFT * target_ms <= (problem.targets.ttft_ms or inf)
+    return [{TARGET_ITL: float(f"{target_ms:.3g}")} if is_short else {}]

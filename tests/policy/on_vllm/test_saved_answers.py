@@ -21,8 +21,8 @@ from patcher.knobs.vllm_flags import NO_SWITCH
 from patcher.launch.plan import plan_launch
 from patcher.results import Targets
 from patcher.sim.cost import REFERENCE
+from patcher.sim.pool import SettingRefused
 from patcher.sim.run import Simulation
-from patcher.sim.simulator import SettingRefused
 from patcher.sim.tuning.space import families
 from patcher.sim.tuning.trials import Problem
 from patcher.workload import load_trace

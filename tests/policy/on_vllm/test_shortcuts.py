@@ -48,19 +48,19 @@ def test_a_rough_run_skips_steps_under_a_policy_and_comes_close(mode, monkeypatc
     assert times_of(rough.results) == pytest.approx(times_of(exact.results), rel=0.15)
 
 
-def test_a_rough_run_skips_a_policys_chunks_once_it_has_learned(mode, monkeypatch):
-    coast, chunks = shortcuts.coast, []
+def test_a_rough_run_lets_a_policy_size_every_chunk(mode, monkeypatch):
+    """Repeating its last one would flatter its mean TTFT."""
+    coast, sizes = shortcuts.coast, set()
 
-    def spy(engine, last, steps):
-        chunks.append(steps * (last.total > len(last.tokens)))
+    def note_sizes(engine, last, steps):
+        sizes.update(last.tokens.values())
         coast(engine, last, steps)
 
-    monkeypatch.setattr(shortcuts, "coast", spy)
+    monkeypatch.setattr(shortcuts, "coast", note_sizes)
     arguments = {"prefill_policy": "adaptive", **mode}
-    job = Job(load_trace("mixed").select(0, 60), REFERENCE, arguments, patched=True)
-    exact, rough = (Simulation(replace(job, rough=each)).run() for each in (False, True))
-    assert sum(chunks) > 100
-    assert times_of(rough.results) == pytest.approx(times_of(exact.results), rel=0.15)
+    trace = load_trace("mixed").select(0, 30)
+    Simulation(Job(trace, REFERENCE, arguments, patched=True, rough=True)).run()
+    assert sizes == {1}
 
 
 @pytest.mark.parametrize(

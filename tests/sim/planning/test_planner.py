@@ -12,7 +12,7 @@ from patcher.sim.cost import REFERENCE
 from patcher.sim.job import Run
 from patcher.sim.planning.planner import Planner, Question
 from patcher.sim.planning.search import Replica
-from patcher.sim.simulator import SettingRefused
+from patcher.sim.pool import SettingRefused
 from patcher.workload import Request, Trace, load_trace
 from patcher.workload.prefix_tree import PrefixTree
 
@@ -29,15 +29,16 @@ class Scripted:
         results = [RequestResult(r.id, r.arrival_s, r.prompt_tokens) for r in job.trace.requests]
         for number, result in enumerate(results):
             tail_s = self.tail_s if job.replicas < 3 and number < 5 else 0
-            result.add_tokens(result.arrival_s + (5 if job.replicas == 1 else 0.1) + tail_s)
+            result.scheduled_s = result.arrival_s + (5 if job.replicas == 1 else 0.1) + tail_s
+            result.add_tokens(result.scheduled_s)
         future = Future()
-        future.set_result(Run(results, 0))
+        future.set_result(Run(results, 0, routed=[len(results) // job.replicas] * job.replicas))
         return future
 
 
-def planner(*replicas, trace=TRACE, **options):
+def planner(*replicas, trace=TRACE, tpot_ms=None, **options):
     replicas = replicas or [Replica("small", 1, REFERENCE), Replica("large", 2, REFERENCE)]
-    return Planner(Question(trace, Targets(ttft_ms=1000), 0.9, replicas, 16, 0, **options))
+    return Planner(Question(trace, Targets(1000, tpot_ms), 0.9, replicas, 16, 0, **options))
 
 
 @pytest.mark.parametrize(("tail_s", "replicas"), [(30, 2), (300, 3)])
@@ -45,14 +46,30 @@ def test_a_fleet_that_leaves_work_until_long_after_the_trace_does_not_hold(tail_
     assert {each.replicas for each in planner().plan(Scripted(tail_s)).options} == {replicas}
 
 
-def test_adaptive_is_tried_with_no_target():
-    class BestWithoutATarget(Scripted):
-        def submit(self, job):
-            self.tail_s = 0 if job.patched and "target_itl_ms" not in job.arguments else 300
-            return super().submit(job)
+@pytest.mark.parametrize(("tpot_ms", "target_ms"), [(None, None), (50, 45), (200, None)])
+def test_adaptives_target_follows_the_tpot_limit_unless_such_steps_would_cost_the_ttft(
+    tpot_ms, target_ms
+):
+    options = planner(tpot_ms=tpot_ms).plan(Scripted(0)).options
+    ours = {each.knobs.get("target_itl_ms") for each in options if each.policy == "adaptive"}
+    assert ours == {target_ms}
 
-    best = planner().plan(BestWithoutATarget(0)).options[0]
-    assert (best.policy, best.replicas, best.knobs.get("target_itl_ms")) == ("adaptive", 2, None)
+
+@pytest.mark.parametrize(("routed", "is_tried"), [([60, 40], False), ([95, 5], True)])
+def test_other_routing_is_tried_where_prefixes_crowd_one_replica(routed, is_tried):
+    routings = set()
+
+    class Routes(Scripted):
+        def submit(self, job):
+            routings.add(job.routing)
+            future = super().submit(job)
+            future.result().routed = routed if job.replicas == 2 else [1]
+            return future
+
+    trace = load_trace("trace-round1")
+    trace = replace(trace, requests=[each._replace(session=None) for each in trace.requests])
+    planner(Replica("gpu", 1, REFERENCE), trace=trace.scale_time(10)).plan(Routes(3000))
+    assert ("power_of_two" in routings) == is_tried
 
 
 class HoldsAloneIf(Scripted):

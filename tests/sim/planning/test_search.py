@@ -9,7 +9,7 @@ from patcher.results import Targets
 from patcher.sim.cost import REFERENCE, CostModel
 from patcher.sim.curve import Curve
 from patcher.sim.planning.bounds import Bounds
-from patcher.sim.planning.search import HOLDS, FleetSearch, Replica
+from patcher.sim.planning.search import HOLDS, FleetSearch, Grade, Replica
 from patcher.sim.planning.settings import Setting
 from patcher.workload import Request, Trace
 from patcher.workload.prefix_tree import ROOT, PrefixTree
@@ -18,13 +18,14 @@ from patcher.workload.prefix_tree import ROOT, PrefixTree
 PER_TOKEN = replace(REFERENCE, cost=CostModel(0, 0, 1000, 0, 0))
 
 
-def search(sizes, needed, changes=(), most_gpus=64):
+def search(sizes, needed, changes=(), most_gpus=64, needless=frozenset()):
     """`needed` gives the replicas at which a layout starts to hold."""
     tried = []
 
     async def judge(layout):
         tried.append(layout)
-        return HOLDS if layout.count >= needed(layout) else layout.count / needed(layout)
+        share = layout.count / needed(layout)
+        return Grade(HOLDS if share >= 1 else share, needless)
 
     replicas = [Replica("gpu", size, REFERENCE, fewest) for size, fewest in sizes.items()]
     found = FleetSearch(replicas, most_gpus, judge)
@@ -55,6 +56,22 @@ def test_changes_add_up_and_one_that_does_not_help_is_dropped():
 def test_a_change_can_rescue_a_search_in_which_nothing_held():
     best, _ = search({1: 1}, lambda each: 3 if each.setting.knobs else 99, [{"knobs": 1}], 8)
     assert best.count == 3
+
+
+def test_a_change_that_rescues_a_near_miss_spares_the_larger_fleets():
+    best, tried = search({1: 3}, lambda each: 3 if each.setting.knobs else 3.1, [{"knobs": 1}])
+    assert (best.count, [each.count for each in tried]) == (3, [3, 3])
+
+
+def test_changes_that_fail_on_a_near_miss_are_tried_again_on_a_nearer_one():
+    best, _ = search({1: 16}, lambda each: 21 if each.setting.knobs else 22, [{"knobs": 1}])
+    assert (best.count, best.setting.knobs) == (21, 1)
+
+
+def test_a_change_that_the_miss_shows_to_be_needless_is_not_run():
+    changes = [{"window": True}, {"knobs": 1}]
+    _, tried = search({1: 3}, lambda each: 5, changes, needless=frozenset(["window"]))
+    assert {(each.setting.window, each.setting.knobs) for each in tried} == {(False, 0), (False, 1)}
 
 
 def repeated_prompts():

@@ -15,7 +15,7 @@ from patcher.report.tuning_text import format_tuning, verdict_lines
 from patcher.results import RequestResult, Targets
 from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
 from patcher.sim.job import Run
-from patcher.sim.simulator import SettingRefused
+from patcher.sim.pool import SettingRefused
 from patcher.sim.tuning.candidate import Candidate
 from patcher.sim.tuning.space import families
 from patcher.sim.tuning.trials import Problem
