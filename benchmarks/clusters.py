@@ -96,14 +96,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--data", type=Path, default=TRACES.parent, help="has traces/ and steps/")
     parser.add_argument("--seed", type=int, default=REPORTED_SEED, help="of the mixed lengths")
-    parser.add_argument("--skip", type=int, default=6000, help="Mooncake's first request")
+    parser.add_argument("--skip", type=int, default=8000, help="Mooncake's first request")
     args = parser.parse_args()
     print("Times are modelled, on vLLM 0.36.0's own scheduler. * marks the stock with most good.")
     with Simulator("0.36.0") as simulator:
         for name in args.only:
             trace = load_trace("mixed", seed=args.seed)
             if name == "mooncake":
-                trace = load_trace(str(args.data / "traces" / MOONCAKE)).select(args.skip, 150)
+                trace = load_trace(str(args.data / "traces" / MOONCAKE)).select(args.skip, 400)
             if name == "prefill-node":
                 table = on_a_prefill_node(simulator, trace)
             else:

@@ -11,6 +11,8 @@ from ..server.support import compares_notes
 
 _SILENT = UNDER_STOCK.numbers()
 _COUNT = len(_SILENT)
+# vLLM weighs a wait against chunks that take the whole budget. Ours stall decodes far less.
+_TTFT_WEIGHT = 4
 
 
 def join_ranks(scheduler: Any) -> None:
@@ -25,7 +27,9 @@ def join_ranks(scheduler: Any) -> None:
         scheduler.scheduler_config.prefill_schedule_interval,
     )
     if is_our_hold := scheduler.prefill_hold is None and max(rivals) == 1:
-        scheduler.prefill_hold = PrefillHold(scheduler)
+        hold = PrefillHold(scheduler)
+        hold.policy.ttft_weight *= _TTFT_WEIGHT
+        scheduler.prefill_hold = hold
     collect, update = scheduler.collect_dp_state, scheduler.update_dp_state
 
     def collect_dp_state() -> list[float]:
