@@ -42,7 +42,6 @@ def main(argv: list[str]) -> int:
     if args.request:
         _check_name(trace, args.request)
     given = settings if settings.by_knob or settings.profile else None
-    options = {name: value for name, value in engine_options(args).items() if value is not None}
     recorded: list[str] = []
     if args.trace not in WORKLOADS and is_recording(Path(args.trace)):
         recording = load_recording(Path(args.trace))
@@ -50,7 +49,7 @@ def main(argv: list[str]) -> int:
         server = RecordedServer(recording, header)
         settings = given or server.settings_at(row.arrival if args.request else None)
         machine, args.vllm = _recorded_machine(args, server), args.vllm or server.vllm_version
-        options = server.engine_options | options
+        options = engine_options(args, server.engine_options)
         # Other ranks and replicas had steps of their own.
         own = [
             r for r in trace.requests if recording.requests[int(r.id)][0].engine == header.engine
@@ -59,8 +58,7 @@ def main(argv: list[str]) -> int:
         recorded += [_as_recorded(args.request, row)] if args.request else []
     else:
         settings = given or resolve({}, {}, COMPOSE_PROFILE)  # stock has no reasons to show
-        machine = machine_from_arguments(args)
-        options = {"async_scheduling": True, "scheduling_policy": "fcfs"} | options
+        machine, options = machine_from_arguments(args), engine_options(args)
     window = Window(args.at, args.steps, args.request)
     job = replace(job_for(trace, machine, settings, **options), window=window)
     with Simulator(args.vllm) as simulator:

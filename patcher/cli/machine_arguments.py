@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Mapping
 from math import ceil
 from typing import Any
 
@@ -135,8 +136,13 @@ def refuse_flags(args: argparse.Namespace, names: tuple[str, ...], reason: str) 
             raise UserError(f"--{name.replace('_', '-')} {reason}")
 
 
-def engine_options(args: argparse.Namespace) -> dict[str, object]:
-    return {"async_scheduling": args.async_scheduling, "scheduling_policy": args.scheduling_policy}
+def engine_options(
+    args: argparse.Namespace, recorded: Mapping[str, object] | None = None
+) -> dict[str, object]:
+    """A flag that was given overrides what a recording says."""
+    usual: dict[str, object] = {"async_scheduling": True, "scheduling_policy": "fcfs"}
+    given = {name: value for name in usual if (value := getattr(args, name)) is not None}
+    return {**usual, **(recorded or {}), **given}
 
 
 def model_from_arguments(args: argparse.Namespace) -> ModelConfig:

@@ -129,8 +129,6 @@ def _problem(
     objective = args.objective or (
         "goodput" if trace.concurrency else "score" if graded else "share"
     )
-    options = {"async_scheduling": True, "scheduling_policy": "fcfs"} | recorded_options
-    options |= {name: value for name, value in engine_options(args).items() if value is not None}
     args.replicas = args.replicas or 1
     fleet = fleet_fields(args)
     return Problem(
@@ -139,7 +137,7 @@ def _problem(
         targets,
         objective,
         args.share,
-        options,
+        engine_options(args, recorded_options),
         args.short_tokens,
         host_memory_gib=args.host_memory_gib,
         replicas=fleet["replicas"],

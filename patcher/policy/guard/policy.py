@@ -148,11 +148,8 @@ class GuardedPolicy:
         scheduler.running.sort(key=lambda request: request.is_prefill_chunk)
 
     def _watch_for_stall(self, policy: PrefillPolicy) -> None:
-        if self._watch.is_due(policy.clock()):
-            requests = self._scheduler.requests.values()
-            ready = [r for r in requests if not r.is_finished() and policy.has_no_reason_to_wait(r)]
-            if ready:
-                self._on_trial, self._trial_offers = set(ready), iter(ready)
+        if self._watch.is_due(policy.clock()) and (ready := policy.with_no_reason_to_wait()):
+            self._on_trial, self._trial_offers = set(ready), iter(ready)
 
     def _preempt(self, request: Request, now: float) -> None:
         scheduler = self._scheduler

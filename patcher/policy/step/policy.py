@@ -23,6 +23,7 @@ class PrefillPolicy:
     ) -> None:
         self.planner = planner
         self.clock = clock
+        self.release = release
         cache = PrefixCache(scheduler, release)
         waiting = Waiting(release, cache, planner.num_lanes, planner.position, self._on_queued)
         alignment = Alignment(scheduler, release)
@@ -36,7 +37,7 @@ class PrefillPolicy:
     def take_over(self, other_queues: list[Any]) -> None:
         """`other_queues` are those beside the policy's in which vLLM keeps waiting requests."""
         scheduler = self._parts.scheduler
-        self._parts.release.other_queues += other_queues
+        self.release.other_queues += other_queues
         for request in scheduler.requests.values():
             request.prefill_state = RequestState()  # whatever an earlier policy knew is void
         for request in scheduler.running:
@@ -111,12 +112,17 @@ class PrefillPolicy:
         usual = {"slots_in_use": len(partial), "long_slots_in_use": 0.0}
         return usual | self.planner.gauges(partial)
 
-    def has_no_reason_to_wait(self, request: Request) -> bool:
+    def with_no_reason_to_wait(self) -> list[Request]:
         """Neither one of vLLM's, nor a hold that the operator has asked for."""
-        state, longest_s = state_of(request), self.planner.config.max_cold_wait_s
-        is_held = state.is_held and self.clock() - state.arrived < longest_s
-        release = self._parts.release
-        return release.is_ready(request) and not is_held and not release.remote_loads()
+        if self.release.remote_loads():
+            return []
+        now, longest_s = self.clock(), self.planner.config.max_cold_wait_s
+
+        def is_held(state: RequestState) -> bool:
+            return state.is_held and now - state.arrived < longest_s
+
+        requests = (r for r in self._parts.scheduler.requests.values() if not r.is_finished())
+        return [r for r in requests if self.release.is_ready(r) and not is_held(state_of(r))]
 
     def take_gains(self) -> dict[str, float]:
         """What the counters have gained since the last call."""

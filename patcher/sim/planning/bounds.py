@@ -6,6 +6,7 @@ from statistics import fmean
 from patcher.results import RequestResult, Targets
 from patcher.results.targets import targets_of
 from patcher.sim.cost import CostModel, Machine
+from patcher.sim.job import Run
 from patcher.workload import Request, Trace
 from patcher.workload.reuse import find_reuse
 
@@ -20,7 +21,13 @@ class Bounds:
         total = sum(request.prompt_tokens for request in trace.requests)
         cached = sum(tokens for _, tokens in self._requests)
         self.mean_uncached_tokens = (total - cached) / len(trace.requests)
-        self.distinct_tokens = total - cached + sum(r.output_tokens for r in trace.requests)
+        self._reusable = {request.id: tokens for request, tokens in self._requests}
+
+    def needless_share(self, run: Run) -> float:
+        """Of the tokens that the run computed, those that an endless cache would have held."""
+        started = (r for r in run.results if r.cached_tokens is not None)
+        missed = sum(self._reusable[r.id] - (r.cached_tokens or 0) for r in started)
+        return (missed + run.recomputed_tokens) / max(1, run.computed_tokens)
 
     def idle_share(self, machine: Machine, targets: Targets) -> float:
         """Of the requests, those that meet the targets with the server to themselves."""

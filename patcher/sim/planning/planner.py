@@ -179,7 +179,7 @@ class Planner:
             if layout.replica.ranks == 1 and layout.setting == Setting(layout.setting.routing):
                 raise
             return Grade(0.0)
-        return Grade(self._mark(layout, policy, run), needless_changes(run))
+        return Grade(self._mark(layout, policy, run), needless_changes(run, self._bounds))
 
     def _mark(self, layout: Layout, policy: str, run: Run) -> float:
         """Short of holding, the misses allowed as a share of those made."""
@@ -226,12 +226,10 @@ class Planner:
         )
 
     def _candidate(self, layout: Layout, policy: str) -> Candidate:
-        """The tier copies what the GPUs hold, so it must be larger, and they must be too small."""
+        """The tier copies what the GPUs hold, so it must be larger."""
         problem, setting = self._problem(layout.replica), layout.setting
-        tokens, caches = problem.machine.shape.kv_tokens, layout.count * layout.replica.ranks
-        tier_bytes = (problem.host_memory_gib or 0) * 2**30
-        is_larger = tier_bytes > tokens * problem.machine.kv_bytes_per_token
-        if not is_larger or caches * tokens >= self._bounds.distinct_tokens:
+        cache_bytes = problem.machine.shape.kv_tokens * problem.machine.kv_bytes_per_token
+        if (problem.host_memory_gib or 0) * 2**30 <= cache_bytes:
             setting = replace(setting, host_tier=False)
         return candidate_for(policy, problem, setting)
 

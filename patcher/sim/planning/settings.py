@@ -6,6 +6,7 @@ from math import inf
 from patcher.knobs.table import BUDGET, KV_OFFLOAD, LONG_THRESHOLD, TARGET_ITL
 from patcher.knobs.vllm_flags import CACHE_WINDOW, FAIR_THRESHOLD, PREFILL_HOLD
 from patcher.sim.job import Run
+from patcher.sim.planning.bounds import Bounds
 from patcher.sim.tuning.candidate import Candidate
 from patcher.sim.tuning.space import Axis, families
 from patcher.sim.tuning.trials import Problem
@@ -16,6 +17,7 @@ _STEPS_IN_A_TTFT = 8
 # The busiest replica's requests over the mean. vllm-router too takes this ratio for imbalance.
 _UNEVEN = 1.5
 _QUEUED_S = 1.0
+_WORTH_A_TIER = 0.1  # Of the tokens computed.
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,14 @@ def first_and_changes(policy: str, problem: Problem) -> tuple[Setting, list[dict
     return Setting(routings[0]), changes
 
 
-def needless_changes(run: Run) -> frozenset[str]:
+def needless_changes(run: Run, bounds: Bounds) -> frozenset[str]:
     """Fields of `Setting` that cure something from which this run did not suffer."""
     suffers = {
         "routing": max(run.routed) * len(run.routed) > _UNEVEN * sum(run.routed),
         "window": any(
             (r.scheduled_s or r.cut_off_s or 0) - r.arrival_s > _QUEUED_S for r in run.results
         ),
+        "host_tier": bounds.needless_share(run) > _WORTH_A_TIER,
     }
     return frozenset(name for name in suffers if not suffers[name])
 
