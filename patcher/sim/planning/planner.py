@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import permutations
 from math import floor
 
 from patcher.results import Summary, Targets
@@ -25,6 +26,7 @@ from patcher.sim.planning.settings import (
 from patcher.sim.pool import SettingRefused
 from patcher.sim.simulator import Simulator
 from patcher.sim.tuning.candidate import Candidate
+from patcher.sim.tuning.merit import AS_GOOD
 from patcher.sim.tuning.trials import Conditions, Problem
 from patcher.workload import Trace
 
@@ -71,7 +73,7 @@ class Planner:
 
         async def search_all() -> None:
             gpus = [gpu for gpu, fp8 in self.replicas if not fp8]
-            await asyncio.gather(*(self._search(g, p) for g in gpus for p in POLICIES))
+            await asyncio.gather(*(self._search_both(gpu) for gpu in gpus))
             await asyncio.gather(self._run_slower(), self._search_with_fp8())
 
         try:
@@ -83,17 +85,8 @@ class Planner:
         return self.outcome()
 
     def outcome(self, interrupted: bool = False) -> Plan:
-        def rank(option: Option) -> tuple[float, bool, float, str]:
-            inside = option.summary["inside_targets"] or 0
-            return (
-                option.cost_per_hour or option.gpus,
-                option.policy != "stock",
-                -inside,
-                option.gpu,
-            )
-
         def options(fp8: bool) -> list[Option]:
-            return sorted((o for o, on in self._found.values() if on.replica.fp8 == fp8), key=rank)
+            return sorted((o for o, on in self._found.values() if on.replica.fp8 == fp8), key=_rank)
 
         share, ruled_out = self._question.share, sorted(self.ruled_out)
         return Plan(
@@ -126,6 +119,18 @@ class Planner:
         # Where no rate bounds the fleet, larger replicas come first, as they pool their caches.
         able.sort(key=lambda each: (-idle[each], -each.gpus))
         return sorted(able, key=lambda r: r.fewest * r.gpus if self._bounds.span_s else 0), ""
+
+    async def _search_both(self, gpu: str) -> None:
+        """Of two fleets of one size, a policy must not get the credit for the better layout."""
+        await asyncio.gather(*(self._search(gpu, policy) for policy in POLICIES))
+        found = [(p, on) for (g, p, _), (_, on) in self._found.items() if g == gpu]
+        await asyncio.gather(
+            *(
+                self._grade(replace(other, setting=own.setting), policy)
+                for (policy, own), (_, other) in permutations(found, 2)
+                if own.gpus == other.gpus and own.replica != other.replica
+            )
+        )
 
     async def _search(self, gpu: str, policy: str, fp8: bool = False) -> None:
         question, replicas = self._question, self.replicas[gpu, fp8]
@@ -191,10 +196,9 @@ class Planner:
             return (1 - question.share) / (1 - inside)
         if self._lags(run):
             return 1.0
-        self._found[replica.gpu, policy, replica.fp8] = (
-            self._option(layout, policy, summary),
-            layout,
-        )
+        key, new = (replica.gpu, policy, replica.fp8), self._option(layout, policy, summary)
+        if key not in self._found or _rank(new) < _rank(self._found[key][0]):
+            self._found[key] = new, layout
         return HOLDS
 
     async def _simulate(self, layout: Layout, policy: str, slowdown: float = 1.0) -> Run:
@@ -260,6 +264,12 @@ class Planner:
             cost_per_hour=price and price * layout.gpus,
             summary=summary,
         )
+
+
+def _rank(option: Option) -> tuple[float, float, str]:
+    """The cheapest, and then the surest. Stock is simpler, so it wins where it is as good."""
+    inside = (option.summary["inside_targets"] or 0) * (1 if option.policy == "stock" else AS_GOOD)
+    return option.cost_per_hour or option.gpus, -inside, option.gpu
 
 
 def _with_coarse_blocks(machine: Machine, uncached_tokens: float) -> Machine:

@@ -8,7 +8,7 @@ from patcher.sim.tuning.candidate import Candidate
 from patcher.sim.tuning.trials import Conditions, Problem, Trial, Trials
 
 OBJECTIVES = ("share", "rate", "score", "goodput")
-_AS_GOOD = 0.99
+AS_GOOD = 0.99
 
 
 class Merit(NamedTuple):
@@ -24,8 +24,8 @@ class Merit(NamedTuple):
             return self >= other
         return (
             self.completed >= other.completed
-            and self.value >= _AS_GOOD * other.value
-            and self.flex_per_s >= _AS_GOOD * other.flex_per_s
+            and self.value >= AS_GOOD * other.value
+            and self.flex_per_s >= AS_GOOD * other.flex_per_s
         )
 
 

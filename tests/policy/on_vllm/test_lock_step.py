@@ -119,6 +119,12 @@ def test_a_rank_under_stock_is_held_only_if_that_was_asked_for(newest, asked):
     assert scheduler.prefill_hold.hold == asked
 
 
+@pytest.mark.parametrize(("asked", "weight"), [(False, 8), (True, 2)])
+def test_our_hold_favours_prompts_and_an_operators_own_is_left_alone(newest, asked, weight):
+    server = Server(**ADAPTIVE, **TWO, enable_prefill_hold=asked, prefill_hold_ttft_weight=2)
+    assert server.scheduler.prefill_hold.policy.ttft_weight == weight
+
+
 def test_a_late_prompt_lifts_the_hold_on_every_rank(newest):
     ranks = [Server(**ADAPTIVE, **TWO) for _ in range(2)]
     ranks[0].submit("decode", 100, 1000)

@@ -126,6 +126,52 @@ def test_prices_decide_the_order_and_stock_wins_a_tie():
     assert order(prices={"small": 3, "large": 1})[0] == ("large", "stock", 4)
 
 
+class MissesFiveIf(Scripted):
+    def __init__(self, is_worse):
+        self.is_worse = is_worse
+
+    def submit(self, job):
+        self.tail_s = 30 * self.is_worse(job)
+        return super().submit(job)
+
+
+def test_of_two_fleets_of_one_size_the_surer_is_the_answer():
+    plan = planner(Replica("gpu", 1, REFERENCE)).plan(MissesFiveIf(lambda job: not job.patched))
+    assert [(each.policy, each.gpus) for each in plan.options] == [("adaptive", 2), ("stock", 2)]
+
+
+def test_stock_is_run_on_the_layout_that_served_adaptive_better():
+    class OnRanksOnlyStockHolds(MissesFiveIf):
+        def submit(self, job):
+            if job.patched and job.lock_step_ranks > 1:
+                raise SettingRefused("not on this release")
+            return super().submit(job)
+
+    replicas = Replica("gpu", 2, REFERENCE, ranks=2), Replica("gpu", 2, REFERENCE)
+    plan = planner(*replicas).plan(OnRanksOnlyStockHolds(lambda job: job.lock_step_ranks > 1))
+    rows = [(o.policy, o.data_parallel_size, o.summary["inside_targets"]) for o in plan.options]
+    assert rows == [("stock", 1, 1), ("adaptive", 1, 1)]
+
+
+@pytest.mark.parametrize("loses_hits", [False, True])
+def test_a_host_tier_is_tried_where_hits_were_lost(loses_hits):
+    tiers = set()
+
+    class Caches(Scripted):
+        def submit(self, job):
+            tiers.add("kv_offloading_size" in job.arguments)
+            run = (future := super().submit(job)).result()
+            for result in run.results:
+                result.cached_tokens = 0 if loses_hits else result.prompt_tokens
+            run.computed_tokens = sum(result.prompt_tokens for result in run.results)
+            return future
+
+    trace = load_trace("trace-round1").scale_time(100)
+    question = Question(trace, Targets(1000), 0.9, [Replica("gpu", 1, REFERENCE)], 16, 512)
+    Planner(question).plan(Caches(0))
+    assert (True in tiers) == loses_hits
+
+
 def test_ctrl_c_keeps_the_fleets_that_have_held():
     def stop_after(runs):
         left = iter(range(runs))
