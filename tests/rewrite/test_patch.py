@@ -23,6 +23,7 @@ from .trees import RELEASES, Tree
 UPSTREAM = {"0.24.0": {"aborted-offload", "compile-cache"}}
 UPSTREAM["0.32.0"] = UPSTREAM["0.24.0"] | {
     "api-key",
+    "loaded-prompt",
     "prefill-graph-draft",
     "prefill-graph-v2",
     "priority-preemption",

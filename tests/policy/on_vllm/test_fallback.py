@@ -63,19 +63,13 @@ def play(scenario, folder, watching):
     return seen, reported
 
 
-def test_an_exception_at_any_line_costs_no_request_and_no_block(
-    pytestconfig, tmp_path, log, release
-):
+def test_an_exception_at_any_line_costs_no_request_and_no_block(pytestconfig, tmp_path, log):
     """`--examples N` raises at N points. Each line that a scenario runs is equally likely."""
     points = pytestconfig.getoption("--examples") or 80
     kinds, causes, lines, seed = Counter(), Counter(), set(), 0
     while causes.total() < points:
         rng = random.Random(seed := seed + 1)
         scenario = scenarios.with_live_changes(rng)
-        if scenario.tier_tokens and release < (0, 31):
-            # Stock itself can then deadlock: see test_upstream_faults.py.
-            arrivals = tuple(replace(arrival, priority=0) for arrival in scenario.arrivals)
-            scenario = replace(scenario, arrivals=arrivals, by_priority=False)
         runs, reported = play(scenario, tmp_path, counting_lines())
         assert not fallbacks(reported)
         for code, line in rng.sample(list(runs), POINTS_PER_SCENARIO):

@@ -111,20 +111,29 @@ def test_a_client_may_leave_during_its_prompt_with_the_host_tier_on(knobs):
     assert stays.is_finished()
 
 
-def test_under_priorities_the_oldest_stock_deadlocks_on_a_loaded_prompt(stock, release):
-    """It tries only the urgent prompt, which lacks the room that the loaded one holds."""
-    if release != (0, 24):
-        pytest.skip("shown on the oldest release")
+def served_behind_a_loaded_prompt(order, **arguments):
+    """`first` goes before `loaded`, and lacks the room that it holds."""
+    shape = replace(DENSE, max_model_len=30_000, kv_tokens=30_000)
+    answers = {"first": (None, False), "loaded": (16_000, True)}  # One look-up takes a while.
+    server = with_remote(answers, shape=shape, scheduling_policy=order, **arguments)
+    server.submit("first", 20_000, priority=0)
+    server.submit("loaded", 16_100, priority=1)
+    server.step(**arrived("loaded"))
+    del answers["first"]
+    server.run(limit=200)
+    return server.finished
 
-    def run(**arguments):
-        shape = replace(DENSE, max_model_len=30_000, kv_tokens=30_000)
-        answers = {"loaded": (16_000, True)}
-        server = with_remote(answers, shape=shape, scheduling_policy="priority", **arguments)
-        server.submit("loaded", 16_100, priority=1)
-        server.step(**arrived("loaded"))
-        server.submit("urgent", 20_000, priority=0)
-        return server.run(limit=50)
 
-    assert run(**adaptive())
-    with pytest.raises(AssertionError, match="stalled"):
-        run(**stock())
+@pytest.mark.parametrize("knobs", [{}, adaptive()], ids=["stock", "adaptive"])
+@pytest.mark.parametrize("order", ["fcfs", "priority"])
+def test_a_loaded_prompt_passes_one_that_needs_its_room(order, knobs):
+    assert served_behind_a_loaded_prompt(order, **knobs) == ["loaded", "first"]
+
+
+@pytest.mark.parametrize("order", ["fcfs", "priority"])
+def test_stock_hangs_behind_a_loaded_prompt_until_it_is_fixed(order, stock, release):
+    if release >= (0, 31):
+        assert served_behind_a_loaded_prompt(order, **stock()) == ["loaded", "first"]
+    else:
+        with pytest.raises(AssertionError, match="stalled"):
+            served_behind_a_loaded_prompt(order, **stock())
