@@ -43,8 +43,8 @@ RIVALS = (
 OURS = (ADAPTIVE, with_target("adaptive", TARGET_MS), with_target("adaptive", 2 * TARGET_MS))
 
 
-def on_ranks(runner: Runner, case: Case) -> str:
-    case = replace(case, trace=at_load(runner, case, LOAD))
+def on_ranks(runner: Runner, case: Case, load: float) -> str:
+    case = replace(case, trace=at_load(runner, case, load))
     runs = runner.run(case, [DEFAULTS, *OURS, *RIVALS])
 
     def times(summary: Summary) -> Times:
@@ -97,6 +97,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=TRACES.parent, help="has traces/ and steps/")
     parser.add_argument("--seed", type=int, default=REPORTED_SEED, help="of the mixed lengths")
     parser.add_argument("--skip", type=int, default=8000, help="Mooncake's first request")
+    parser.add_argument("--load", type=float, default=LOAD, help="a share of stock's capacity")
     args = parser.parse_args()
     print("Times are modelled, on vLLM 0.36.0's own scheduler. * marks the stock with most good.")
     with Simulator("0.36.0") as simulator:
@@ -108,7 +109,8 @@ def main() -> None:
                 table = on_a_prefill_node(simulator, trace)
             else:
                 machine = find_machine(str(args.data / "steps" / CURVE))
-                table = on_ranks(Runner(simulator), OnRanks(name, trace, good(TARGET_MS), machine))
+                case = OnRanks(name, trace, good(TARGET_MS), machine)
+                table = on_ranks(Runner(simulator), case, args.load)
             print("", table, sep="\n", flush=True)
 
 
