@@ -7,6 +7,7 @@ import pytest
 from . import properties, scenarios
 from .playback import Playback
 from .search import Tally, search
+from .test_upstream_faults import OLD_RUNNER_GONE
 
 
 @pytest.fixture
@@ -79,15 +80,24 @@ def test_the_rules_hold_in_rare_scenarios(holds, draw, seed):
     holds(draw(random.Random(seed)), Tally())
 
 
-def test_with_the_flags_unset_every_step_is_stocks(seeds, stock):
+def test_with_the_flags_unset_every_step_is_stocks(seeds, stock, release):
     def steps(scenario, **arguments):
         server = scenario.server(long_prefill_token_threshold=scenario.threshold, **arguments)
         taken = []
         Playback(scenario, server).run(lambda throttled: taken.append(server.schedule(throttled)))
-        return [list(batch.tokens.items()) for batch in taken]
+        return taken
+
+    def starts_with_one_token(batch):
+        """The fault that `one-token-start` mends. The runs part there."""
+        chunks = zip(batch.tokens.values(), batch.context, batch.samples, strict=True)
+        return (1, 0, False) in chunks
 
     def both_agree(scenario, tally):
-        agree = steps(scenario) == steps(scenario, **stock(scenario.overlapped))
-        tally.require(agree, "stock: the steps differ")
+        ours, theirs = steps(scenario), steps(scenario, **stock(scenario.overlapped))
+        end = None
+        if scenario.shape.hybrid and release < OLD_RUNNER_GONE:
+            end = next((n for n, batch in enumerate(theirs) if starts_with_one_token(batch)), None)
+        ours, theirs = ([list(b.tokens.items()) for b in run[:end]] for run in (ours, theirs))
+        tally.require(ours == theirs, "stock: the steps differ")
 
-    search(both_agree, scenarios.crowded, seeds(15))
+    search(both_agree, scenarios.crowded, [976_428_215, *seeds(15)])
