@@ -115,7 +115,7 @@ class Server:
             shortcuts.coast(engine, last, len(delivered_s))
             self._tally.repeat(batch, delivered_s, self._live)
             self.due_s = clock.now
-            if engine.policy and len(delivered_s) < most and last.total == len(last.tokens):
+            if engine.policy and len(delivered_s) < most:
                 self._steady = last  # The arrival may be another server's.
         return bool(delivered_s)
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import permutations
 from math import floor
 
@@ -16,7 +16,7 @@ from patcher.sim.cost import Machine
 from patcher.sim.estimate.accuracy import TPOT_ERROR, TTFT_ERROR
 from patcher.sim.job import Run
 from patcher.sim.planning.bounds import Bounds
-from patcher.sim.planning.search import HOLDS, FleetSearch, Grade, Judge, Layout, Replica
+from patcher.sim.planning.search import HOLDS, FleetSearch, Grade, Layout, Replica
 from patcher.sim.planning.settings import (
     Setting,
     candidate_for,
@@ -56,6 +56,7 @@ class Planner:
         self._question, self._bounds = question, Bounds(question.trace)
         self._problem = cache(self._new_problem)
         self._found: dict[tuple[str, str, bool], tuple[Option, Layout]] = {}
+        self._grades: dict[object, Grade] = {}
         self._simulations = 0
         self.ruled_out: list[str] = []
         # By GPU, and whether the KV cache is narrowed to fp8.
@@ -126,7 +127,7 @@ class Planner:
         found = [(p, on) for (g, p, _), (_, on) in self._found.items() if g == gpu]
         await asyncio.gather(
             *(
-                self._grade(replace(other, setting=own.setting), policy)
+                self._judge(policy, replace(other, setting=own.setting))
                 for (policy, own), (_, other) in permutations(found, 2)
                 if own.gpus == other.gpus and own.replica != other.replica
             )
@@ -134,7 +135,7 @@ class Planner:
 
     async def _search(self, gpu: str, policy: str, fp8: bool = False) -> None:
         question, replicas = self._question, self.replicas[gpu, fp8]
-        search = FleetSearch(replicas, question.most_gpus, self._judge_for(policy))
+        search = FleetSearch(replicas, question.most_gpus, partial(self._judge, policy))
         await search.run(*first_and_changes(policy, self._problem(replicas[0])))
         if search.best is None and not fp8:
             limit = f"no fleet tried, of up to {question.most_gpus} GPUs, holds the share"
@@ -149,7 +150,7 @@ class Planner:
         gpu, policy = (cheapest.gpu, cheapest.policy) if cheapest else (able[0], POLICIES[0])
         if cheapest:
             rival = self._found[gpu, policy, False][1]
-            search = FleetSearch(self.replicas[gpu, True], rival.gpus, self._judge_for(policy))
+            search = FleetSearch(self.replicas[gpu, True], rival.gpus, partial(self._judge, policy))
             await search.undercut(rival)
         else:
             await self._search(gpu, policy, fp8=True)
@@ -164,17 +165,12 @@ class Planner:
                 layout,
             )
 
-    def _judge_for(self, policy: str) -> Judge:
-        grades: dict[object, Grade] = {}
-
-        async def judge(layout: Layout) -> Grade:
-            routing = layout.count > 1 and layout.setting.routing
-            key = layout.replica, layout.count, routing, self._candidate(layout, policy)
-            if key not in grades:
-                grades[key] = await self._grade(layout, policy)
-            return grades[key]
-
-        return judge
+    async def _judge(self, policy: str, layout: Layout) -> Grade:
+        routing = layout.count > 1 and layout.setting.routing
+        key = layout.replica, layout.count, routing, self._candidate(layout, policy)
+        if key not in self._grades:
+            self._grades[key] = await self._grade(layout, policy)
+        return self._grades[key]
 
     async def _grade(self, layout: Layout, policy: str) -> Grade:
         try:

@@ -48,8 +48,8 @@ def test_a_rough_run_skips_steps_under_a_policy_and_comes_close(mode, monkeypatc
     assert times_of(rough.results) == pytest.approx(times_of(exact.results), rel=0.15)
 
 
-def test_a_rough_run_lets_a_policy_size_every_chunk(mode, monkeypatch):
-    """Repeating its last one would flatter its mean TTFT."""
+@pytest.fixture
+def skipped_sizes(monkeypatch):
     coast, sizes = shortcuts.coast, set()
 
     def note_sizes(engine, last, steps):
@@ -57,10 +57,16 @@ def test_a_rough_run_lets_a_policy_size_every_chunk(mode, monkeypatch):
         coast(engine, last, steps)
 
     monkeypatch.setattr(shortcuts, "coast", note_sizes)
+    return sizes
+
+
+def test_a_rough_run_lets_a_policy_size_every_chunk(mode, skipped_sizes):
+    """Repeating its last one would flatter its mean TTFT."""
     arguments = {"prefill_policy": "adaptive", **mode}
-    trace = load_trace("mixed").select(0, 30)
-    Simulation(Job(trace, REFERENCE, arguments, patched=True, rough=True)).run()
-    assert sizes == {1}
+    job = Job(load_trace("mixed").select(0, 30), REFERENCE, arguments, patched=True)
+    exact, rough = (Simulation(replace(job, rough=each)).run() for each in (False, True))
+    assert skipped_sizes == {1}
+    assert times_of(rough.results) == pytest.approx(times_of(exact.results), rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -70,19 +76,12 @@ def test_a_rough_run_lets_a_policy_size_every_chunk(mode, monkeypatch):
         (512, 0, {"kv_prompts": 3, "clients": 6, "sharing": "conversations"}),
     ],
 )
-def test_stocks_small_chunks_are_skipped_too(mode, monkeypatch, budget, threshold, changes):
-    coast, sizes = shortcuts.coast, set()
-
-    def note_sizes(engine, last, steps):
-        sizes.update(last.tokens.values())
-        coast(engine, last, steps)
-
-    monkeypatch.setattr(shortcuts, "coast", note_sizes)
+def test_stocks_small_chunks_are_skipped_too(mode, skipped_sizes, budget, threshold, changes):
     job = jobs_for(replace(DENSE, overlapped=mode["async_scheduling"], **changes)).stock
     knobs = {"max_num_batched_tokens": budget, "long_prefill_token_threshold": threshold}
     job = replace(job, trace=job.trace.select(0, 20), arguments={**job.arguments, **knobs})
     assert Simulation(job).run() == Simulation(job, shortcuts=False).run()
-    assert max(sizes) > 1
+    assert max(skipped_sizes) > 1
 
 
 def test_stocks_cache_aware_window_sees_the_same_hits(mode, release):
