@@ -11,10 +11,10 @@ gpu_venv = build/gpu-$(VLLM)
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo serve-cpu test test-server lint matrix properties faults regret bench bench-trial bench-speed bench-server bench-gpu
+.PHONY: help setup demo serve-cpu test test-server test-containers lint matrix properties faults regret bench bench-trial bench-speed bench-server bench-gpu
 
 help: ## List the targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 17
 
 include docker/targets.mk
 
@@ -38,10 +38,14 @@ serve-cpu: $(ready) ## Serve a small model on this CPU, with Compose's variables
 
 test: $(ready) ## Run the tests that need no server
 	$(bin)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
-		-m '$(or $(MARKS),not server)'
+		-m '$(or $(MARKS),not server) and not containers'
 
 test-server: $(ready) ## Run the tests that start a whole vLLM server on the CPU
 	$(bin)/python -m pytest tests/server -m '$(or $(MARKS),server)'
+
+test-containers: $(ready) ## Build the image and serve from it, on this machine's Docker engine
+	. tests/containers/tools.sh && $(bin)/python -m pytest tests/containers \
+		-m 'containers$(if $(MARKS), and $(MARKS))' $(ARGS)
 
 lint: $(ready) ## Run ruff and mypy
 	$(bin)/ruff check .

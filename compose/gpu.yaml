@@ -1,15 +1,10 @@
 # The service behind ../compose.yaml. Settings are listed in ../.env.example.
 services:
-  vllm:
+  # What every server has. Replicas extend this, as Compose 2.26 ignores `!reset` in such a file.
+  server: &server
     image: ${IMAGE:-vllm-prefill/0.2.0/${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}}
     # The name is local: nothing under it in a registry is ours.
     pull_policy: never
-    build:
-      context: ..
-      dockerfile: docker/Dockerfile
-      args:
-        BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}
-        ALLOW_UNTESTED: ${ALLOW_UNTESTED:-0}
     # All of .env, for proxies, HF_*, NCCL_* and vLLM's own variables.
     env_file: [{path: ../.env, required: false}]
     environment:
@@ -57,8 +52,6 @@ services:
       VLLM_API_KEY:
       HF_TOKEN:
       VLLM_NO_USAGE_STATS:
-    ports:
-      - ${BIND_ADDRESS:-127.0.0.1}:${PORT:-8000}:${PORT:-8000}
     volumes:
       - model-cache:/var/cache/vllm-prefill/huggingface
       - compile-cache:/var/cache/vllm-prefill/vllm
@@ -69,8 +62,8 @@ services:
     # This is only a ceiling: what is not used costs nothing.
     shm_size: ${SHM_SIZE:-2048gb}
     init: true
-    # Bounded, so that a bad setting leaves the container stopped instead of looping.
-    restart: ${RESTART_POLICY:-on-failure:3}
+    # Not on-failure: vLLM exits 0 when its engine dies.
+    restart: ${RESTART_POLICY:-unless-stopped}
     # The parts of a duration add up: the drain, plus 30 seconds to exit.
     stop_grace_period: 30s${SHUTDOWN_TIMEOUT:-60}s
     logging:
@@ -82,3 +75,13 @@ services:
             - driver: nvidia
               count: all
               capabilities: [gpu]
+  vllm:
+    <<: *server
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}
+        ALLOW_UNTESTED: ${ALLOW_UNTESTED:-0}
+    ports:
+      - ${BIND_ADDRESS:-127.0.0.1}:${PORT:-8000}:${PORT:-8000}

@@ -26,7 +26,7 @@ services:
       vllm: {condition: service_healthy}
       vllm-2: {condition: service_healthy}
     init: true
-    restart: ${RESTART_POLICY:-on-failure:3}
+    restart: ${RESTART_POLICY:-unless-stopped}
     stop_grace_period: 30s${SHUTDOWN_TIMEOUT:-60}s
     logging:
       driver: local

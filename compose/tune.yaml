@@ -1,6 +1,6 @@
 # docker compose run --rm tune TRACE ...: the server's image, with no GPU and no port.
 services:
-  tune:
+  tune: &tool
     # A service with a profile starts only when it is named.
     profiles: [tune]
     image: ${IMAGE:-vllm-prefill/0.2.0/${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}}
@@ -53,6 +53,7 @@ services:
       disable: true
   # docker compose run --rm compare /traces: the verdict of a trial.
   compare:
-    extends: tune
-    profiles: !override [compare]
+    # Not `extends` with `!override`: Compose 2.40 then drops the profile, and `up` runs this.
+    <<: *tool
+    profiles: [compare]
     entrypoint: [vllm-prefill, compare]

@@ -2,7 +2,8 @@
 ARG BASE_IMAGE=vllm/vllm-openai:v0.24.0-ubuntu2404
 ARG TOOL_DIR=/opt/vllm-prefill
 
-# Install the tool into its own folder, so that no package of the base changes.
+# Install the tool into its own folder, so that no package of the base changes. With --prefix,
+# unlike --target, pip leaves out what the base already has.
 FROM ${BASE_IMAGE} AS tool
 ARG TOOL_DIR
 ARG SOURCE_DIR=/tmp/vllm-prefill
@@ -11,7 +12,9 @@ COPY configs ${SOURCE_DIR}/configs
 COPY patcher ${SOURCE_DIR}/patcher
 # The requirement is a local folder, which has no version to pin.
 # hadolint ignore=DL3013
-RUN python3 -m pip install --no-cache-dir --target "${TOOL_DIR}/lib" "${SOURCE_DIR}[analysis]" \
+RUN python3 -m pip install --no-cache-dir --prefix /tmp/prefix "${SOURCE_DIR}[analysis]" \
+    && mkdir -p "${TOOL_DIR}/lib" \
+    && find /tmp/prefix -type d -name '*-packages' -prune -exec cp -a {}/. "${TOOL_DIR}/lib" ';' \
     && install -D -m 755 "${SOURCE_DIR}/launcher.py" "${TOOL_DIR}/bin/vllm-prefill"
 
 # Patch and check in one step, so that no layer holds an unchecked patch.

@@ -4,20 +4,29 @@ DOCKER ?= docker
 COMPOSE ?= $(shell $(DOCKER) compose version >/dev/null 2>&1 && echo $(DOCKER) compose || echo docker-compose)
 routed = $(filter 1,$(ROUTER))
 extra_file = $(if $(filter 1,$(CPU)),cpu,$(if $(routed),router))
-compose = $(COMPOSE) $(if $(extra_file),-f compose.yaml -f compose/$(extra_file).yaml)
+# Compose reads the operator's override by itself only when no file is named.
+files = compose.yaml compose/$(extra_file).yaml $(wildcard compose.override.yaml)
+compose = $(COMPOSE) $(if $(extra_file),$(addprefix -f ,$(files)))
 $(if $(and $(routed),$(filter 1,$(CPU))),$(error ROUTER=1 needs GPUs; leave out CPU=1))
 
 # Compose derives the name, since it reads .env; the script makes that name a valid tag.
 export_image = IMAGE=$$($(compose) config --images vllm) \
 	&& IMAGE=$$(echo "$$IMAGE" | sed -E -f docker/image-name.sed) && export IMAGE
 
-.PHONY: image up check smoke version
+.PHONY: image up check smoke version compose-version
+
+image up check smoke: compose-version
+
+# An older one blames the files.
+compose-version:
+	@found=$$($(COMPOSE) version --short 2>/dev/null); printf '2.24\n%s\n' "$${found#v}" | sort -CV \
+		|| { echo "This needs Docker Compose 2.24 or later, and found $${found:-none}." >&2; exit 2; }
 
 image: ## Build the patched image
 	@$(export_image) && $(compose) build && echo "Built $$IMAGE"
 
 up: ## Start the server and wait until it is healthy
-	@$(export_image) && { $(compose) up --detach --wait || { $(compose) logs --tail 40; exit 1; }; }
+	@$(export_image) && python3 docker/up.py $(compose)
 
 # Plain `docker run`, because the compose service would reserve a GPU.
 check: ## Run `patch --check` inside the built image

@@ -3,7 +3,7 @@
 # Settings in .env reach both servers. Each needs its own only where they differ below.
 services:
   router:
-    build:
+    build: &small-image
       context: .
       dockerfile: docker/router.Dockerfile
     command: >-
@@ -17,11 +17,23 @@ services:
       vllm: {condition: service_healthy}
       decode: {condition: service_healthy}
     init: true
-    restart: ${RESTART_POLICY:-on-failure:3}
+    restart: ${RESTART_POLICY:-unless-stopped}
+    stop_grace_period: 30s${SHUTDOWN_TIMEOUT:-60}s
+  # NIXL copies between GPUs only if both nodes share a PID namespace and see both GPUs. Otherwise
+  # it uses TCP without a word. This idle container owns the namespace, so that either node can
+  # restart without killing the other.
+  pid-namespace:
+    build: *small-image
+    entrypoint: [sleep, infinity]
+    init: true
+    network_mode: none
+    restart: ${RESTART_POLICY:-unless-stopped}
   # The prefill node, where the policy orders the prompts, and refuses them under SHED_LATE.
   vllm:
+    pid: service:pid-namespace
     environment:
-      CUDA_VISIBLE_DEVICES: ${PREFILL_GPUS:-0}
+      # vLLM takes the first ones.
+      CUDA_VISIBLE_DEVICES: ${PREFILL_GPUS:-0},${DECODE_GPUS:-1}
       # The name under which the other node reaches this one.
       VLLM_NIXL_SIDE_CHANNEL_HOST: vllm
       EXTRA_ARGS: >-
@@ -30,8 +42,9 @@ services:
     ports: !reset []
   decode:
     extends: {file: compose/replica.yaml, service: replica}
+    pid: service:pid-namespace
     environment:
-      CUDA_VISIBLE_DEVICES: ${DECODE_GPUS:-1}
+      CUDA_VISIBLE_DEVICES: ${DECODE_GPUS:-1},${PREFILL_GPUS:-0}
       VLLM_NIXL_SIDE_CHANNEL_HOST: decode
       EXTRA_ARGS: >-
         ${EXTRA_ARGS:-}

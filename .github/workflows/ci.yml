@@ -23,7 +23,10 @@ jobs:
         with:
           python-version: "3.12"
       - uses: mamba-org/setup-micromamba@v2
-      - run: bash .ci/run
+      - name: Make room for the stand-in base
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
+      # Only root can make that base.
+      - run: sudo --preserve-env env "PATH=$PATH" bash .ci/run
 
   patch:
     runs-on: ubuntu-24.04
@@ -56,10 +59,4 @@ jobs:
       - uses: actions/checkout@v4
       - name: Make room for the base image
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.12"
-      - run: make image
-      - run: make check
-      - run: python -m pip install '.[dev]'
-      - run: TEST_IMAGE="$IMAGE" python -m pytest tests/deploy/test_engine.py
+      - run: make image check

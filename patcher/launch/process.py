@@ -30,9 +30,17 @@ def find_server(pid: int | None = None, proc: Path = PROC) -> ServerProcess | No
             command = os.fsdecode((folder / "cmdline").read_bytes()).split("\0")[:-1]
         except OSError:
             continue  # It has exited.
-        if end := command_end(command):
+        if (end := command_end(command)) and (pid or _shares_our_network(folder)):
             return ServerProcess(command[end:], folder / "cwd")
     return None
+
+
+def _shares_our_network(process: Path) -> bool:
+    """Containers that share a PID namespace see each other's servers, but cannot probe them."""
+    try:
+        return (process / "ns/net").readlink() == (PROC / "self/ns/net").readlink()
+    except OSError:
+        return True  # Another user's process does not tell.
 
 
 def command_end(command: Sequence[str]) -> int:

@@ -1,11 +1,10 @@
-"""The make targets, with real Compose for the names and a recorder where an engine would be."""
+"""The names that the make targets give an image. A recorder stands where an engine would."""
 
 import json
 
 import pytest
 
 from patcher import __version__
-from tests.deploy.openai_server import GOOD_LOG, openai_server
 from tests.deploy.tools import compose_command, require
 from tests.launch.helpers import run, write_program
 
@@ -13,13 +12,11 @@ DIGEST = "sha256:" + "0123456789abcdef" * 4
 DOCKER = """\
 import json, os, sys
 words = sys.argv[1:]
-if words[0] == "compose" and "config" in words:
+if words[0] == "compose" and {"config", "version"} & set(words):
     compose = os.environ["REAL_COMPOSE"].split()
     os.execvp(compose[0], compose + words[1:])
 with open("calls", "a") as calls:
     print(json.dumps([os.environ.get("IMAGE"), *words]), file=calls)
-print(json.loads(os.environ["ANSWERS"]).get(words[-1] if "exec" in words else words[1], ""))
-sys.exit(os.environ.get("FAILING") in words)
 """
 
 
@@ -27,13 +24,13 @@ sys.exit(os.environ.get("FAILING") in words)
 def make(project, tmp_path):
     docker = write_program(tmp_path / "recorder", DOCKER)
 
-    def call(*arguments, answers=None, **variables):
+    def call(
+        *arguments,
+    ):
         result = run(
             *(require("make"), "-f", "docker/targets.mk", f"DOCKER={docker}", *arguments),
             cwd=project,
             REAL_COMPOSE=" ".join(compose_command()),
-            ANSWERS=json.dumps(answers or {}),
-            **variables,
         )
         return result, json.loads((project / "calls").read_text().splitlines()[-1])
 
@@ -56,28 +53,16 @@ def test_any_base_gives_a_valid_name(make, base, name):
 
 def test_a_chosen_name_is_kept(make, project):
     (project / ".env").write_text("IMAGE=registry:5000/mine:1\n")
-    _, call = make("up")
-    assert call == ["registry:5000/mine:1", "compose", "up", "--detach", "--wait"]
+    _, call = make("image")
+    assert call == ["registry:5000/mine:1", "compose", "build"]
 
 
-def test_check_runs_the_built_image_without_compose(make):
-    _, (image, *words) = make("check", "CPU=1")
-    assert "vllm-openai-cpu" in image
-    assert words[0] == "run"
-    assert words[-5:] == ["--entrypoint", "vllm-prefill", image, "patch", "--check"]
-
-
-@pytest.mark.parametrize(("target", "step"), [("image", "build"), ("up", "up"), ("check", "run")])
-def test_a_failing_step_fails_the_target(make, target, step):
-    assert make(target)[0].returncode == 0
-    assert make(target, FAILING=step)[0].returncode != 0
-
-
-def test_smoke_takes_the_address_log_and_key_from_the_container(make):
-    with openai_server(key="k") as port:
-        answers = {"PORT": port, "port": f"127.0.0.1:{port}", "logs": GOOD_LOG, "VLLM_API_KEY": "k"}
-        assert make("smoke", answers=answers)[0].returncode == 0
-        assert make("smoke", answers=answers | {"logs": ""})[0].returncode != 0
+@pytest.mark.parametrize("version", ["1.29.2", "v2.9.0", ""])
+def test_an_old_compose_is_named(project, tmp_path, version):
+    old = write_program(tmp_path / "compose", f"print({version!r})")
+    result = run(require("make"), "image", f"COMPOSE={old}", cwd=project)
+    assert result.returncode
+    assert f"Compose 2.24 or later, and found {version or 'none'}." in result.stderr
 
 
 def test_the_routed_stack_builds_the_same_server_image(make):

@@ -15,6 +15,7 @@ def test_the_router_names_one_server_in_each_role(project):
     (project / ".env").write_text("PORT=9000\nEXTRA_ARGS=--seed 7\n")
     stack = services(project, *SPLIT)
     router = stack.pop("router")
+    stack.pop("pid-namespace")
     asked = parse_router_args(router["command"])
     assert (asked.vllm_pd_disaggregation, asked.kv_connector) == (True, "nixl")
     assert [port["host_ip"] for port in router["ports"]] == ["127.0.0.1"]
@@ -28,8 +29,9 @@ def test_the_router_names_one_server_in_each_role(project):
             assert words in " ".join(command)
         assert environ["VLLM_NIXL_SIDE_CHANNEL_HOST"] == name
         assert "ports" not in server
+        assert server["pid"] == "service:pid-namespace"
         urls[transfer["kv_role"]] = [f"http://{name}:9000"]
         gpus.add(environ["CUDA_VISIBLE_DEVICES"])
     prefill_urls = [url for url, _ in asked.prefill_urls]
     assert urls == {"kv_producer": prefill_urls, "kv_consumer": asked.decode_urls}
-    assert gpus == {"0", "1"}
+    assert gpus == {"0,1", "1,0"}

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 
 import pytest
@@ -21,11 +22,11 @@ def require(tool):
 
 @functools.cache
 def compose_command():
-    if shutil.which("docker-compose"):
-        return ("docker-compose",)
-    if shutil.which("docker") and run("docker", "compose", "version").returncode == 0:
-        return ("docker", "compose")
-    return missing("Docker Compose")
+    for command in (("docker", "compose"), ("docker-compose",)):
+        printed = run(*command, "version", "--short").stdout if shutil.which(command[0]) else ""
+        if tuple(map(int, re.findall(r"\d+", printed))) >= (2, 24):
+            return command
+    return missing("Docker Compose 2.24 or later")
 
 
 def copy_checkout(destination):

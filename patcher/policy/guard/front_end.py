@@ -10,20 +10,25 @@ from starlette.middleware import Middleware
 from ..server.api_verdict import DECIDED_BY
 from ..server.metrics import PolicyMetrics
 from . import gate, reader
+from .drain import Drain
 from .faults import Faults
 from .hooks import Method
 
 faults = Faults()
 
 
+def install_drain(app: Any) -> None:
+    _install(app, Drain)
+
+
 def install_reader(app: Any) -> None:
-    _install(app, reader.Reader, _argument(app, "tenant_header"))
+    _install(app, reader.Reader, _argument(app, "tenant_header"), faults)
 
 
 def install_gate(app: Any) -> None:
     may_refuse = bool(_argument(app, "shed_late") or _argument(app, "prefill_live_profile"))
     if may_refuse or _argument(app, "prefill_policy") == "adaptive":
-        _install(app, gate.Gate, may_refuse)
+        _install(app, gate.Gate, may_refuse, faults)
 
 
 def _argument(app: Any, name: str) -> Any:
@@ -31,10 +36,10 @@ def _argument(app: Any, name: str) -> Any:
     return getattr(getattr(app.state, "args", None), name, None)
 
 
-def _install(app: Any, middleware: Any, setting: object) -> None:
+def _install(app: Any, middleware: Any, *arguments: object) -> None:
     try:
         # Innermost, so that vLLM's other middleware and its HTTP metrics see the real status.
-        app.user_middleware.append(Middleware(middleware, setting, faults))
+        app.user_middleware.append(Middleware(middleware, *arguments))
     except Exception as error:
         faults.note("front_end", error)
 

@@ -6,6 +6,7 @@ from patcher.rewrite.rules import (
     api_key,
     compile_cache,
     config_fields,
+    drain,
     engine_flags,
     loaded_prompt,
     metrics,
@@ -49,8 +50,10 @@ RULES: tuple[Rule, ...] = (
     refusals.RECEIVE,
     request_targets.HIDE,
     request_targets.STAMP,
+    drain.WAIT,
     refusals.BACKGROUND,
-    # Its middleware must be outside the next one's, which uses what it has read.
+    # Middleware, outermost first. The last uses what the one before it has read.
+    drain.ANSWER,
     request_targets.READ,
     refusals.ANSWER,
     # Last: the flags must not exist until everything behind them does.
