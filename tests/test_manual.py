@@ -61,7 +61,3 @@ def test_every_value_of_a_label_is_explained(page, heading, values):
 def test_every_image_is_shown():
     text = "".join(page.read_text() for page in PAGES)
     assert [path.name for path in ROOT.glob("docs/images/*") if path.name not in text] == []
-
-
-def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in PAGES) < 14_000

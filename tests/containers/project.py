@@ -1,6 +1,7 @@
 """A checkout on which a test types what an operator would, and the containers that it starts."""
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -10,7 +11,6 @@ import time
 
 import docker.errors
 import httpx
-import yaml
 
 from tests.deploy.tools import copy_checkout
 from tests.launch.helpers import ROOT, clean_environ
@@ -72,7 +72,7 @@ class Project:
         self.set(BASE_IMAGE=f"{self.name}:{tag}")
 
     def override(self, **services):
-        text = yaml.safe_dump({"services": services}).replace("'!reset null'", "!reset null")
+        text = json.dumps({"services": services}, indent=2).replace('"!reset null"', "!reset null")
         (self.folder / "compose.override.yaml").write_text(text)
 
     def start(self, command, **options):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,8 @@ CLIENTS, TOKENS = 4, 60
 ANSWERED = "vllm:request_success_total"
 # A cut link sends no reset, so only the client's patience ends a stream that was on it.
 PATIENCE_S = 30
+# The router gives a replica up after three health checks in a row have timed out.
+NOTICED_S = 25
 
 
 @dataclass
@@ -82,13 +85,21 @@ def failures(sent, after=0.0):
 
 
 def test_a_trial_across_the_two_gives_one_verdict(fleet):
+    def arms(name):
+        return re.findall(r"trial: (stock|adaptive) for", fleet.log(name))
+
     with steady_load(fleet) as sent:
-        wait_until(lambda: len(sent) > 400)
+        wait_until(lambda: all(len(arms(name)) > 4 for name in REPLICAS))
+        wait_for_more(sent)  # Until the last block is written.
     assert failures(sent) == []
     compare = "docker compose --progress quiet run --rm compare /traces --json"
-    assert json.loads(fleet.type(compare))["outcome"] == "too early"
-    headers = "head -qn1 /traces/*.jsonl"
-    assert len(fleet.container().exec_run(["sh", "-c", headers]).output.splitlines()) >= 2
+    verdict = json.loads(fleet.type(compare))
+    # A pair counts only if both replicas ran the same arms at the same times.
+    assert (verdict["outcome"], verdict["pairs"]) == ("too early", 2)
+    counted = [block["requests"] for block in verdict["blocks"] if block["counted"]]
+    # Half of each block counts, so one replica's requests alone would be half as many.
+    per_second = len(sent) / (sent[-1].at - sent[0].at)
+    assert sum(counted) == pytest.approx(per_second * 4 * 16 / 2, rel=0.25)
 
 
 def test_stopping_each_in_turn_fails_no_request(fleet):
@@ -120,10 +131,13 @@ def test_a_replica_that_is_cut_off_is_routed_around_and_taken_back(fleet):
     with steady_load(fleet) as sent:
         victim = fleet.container("vllm-2")
         network.disconnect(victim)
+        cut = time.monotonic()
+        time.sleep(PATIENCE_S + 5)
         wait_for_more(sent)
         network.connect(victim, aliases=["vllm-2"])
         wait_until_both_serve(fleet)
-    print(failures(sent))
+    print([(round(each.at - cut, 1), each.failure) for each in sent if each.failure])
+    assert failures(sent, after=cut + NOTICED_S) == []
     assert len(failures(sent)) <= CLIENTS
 
 
