@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import patcher
-from benchmarks.regret.draws import draw_dense, jobs_for
+from benchmarks.regret.draws import draw, jobs_for
 from patcher.engine.wheels import cache_folder
 from patcher.rewrite.payload import fingerprint
 from patcher.rewrite.record import digest
@@ -19,7 +19,7 @@ from patcher.sim.job import Job, Run
 from patcher.sim.simulator import Simulator
 from patcher.workload.trace import Trace
 
-# Between them they have every feature that a dense set-up can draw.
+# Between them they have every feature that a set-up can draw.
 _WITNESS_SEEDS = range(12)
 _WITNESS_REQUESTS = 25
 _WITNESS_STEPS = (1, 20, 700, 5000, 50_000)  # tokens
@@ -56,7 +56,7 @@ class Remembered:
         source = b"".join([self._simulator.version.encode(), *map(Path.read_bytes, paths)])
         file = self._folder / f"{digest(source)}.behaviour"
         if not file.exists():
-            jobs = (jobs_for(draw_dense(seed)).stock for seed in _WITNESS_SEEDS)
+            jobs = (jobs_for(draw(seed)).stock for seed in _WITNESS_SEEDS)
             runs = self._simulator.run_all(
                 Job(job.trace.select(0, _WITNESS_REQUESTS), job.machine, job.arguments)
                 for job in jobs

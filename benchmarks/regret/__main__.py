@@ -2,13 +2,14 @@
 
 import argparse
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.regret.bound import Times, shares_of_bound, times_of
-from benchmarks.regret.draws import SetUp, draw, jobs_for
+from benchmarks.regret.draws import SetUp, draw, draw_mixed, draw_smooth, jobs_for
 from benchmarks.remembered import Remembered
 from patcher.errors import UserError
 from patcher.report.text import format_table
@@ -20,10 +21,12 @@ NAMES = {
     "mean_request_s": "Mean request time",
     "mean_ttft_s": "Mean TTFT",
     "worst_ttft_s": "Worst TTFT",
+    "p99_itl_s": "p99 ITL",
 }
 PERCENTILES = {"Least": 0, "p10": 10, "Median": 50, "p90": 90, "p99": 99, "Most": 100}
 TARGETS_MS = {"none": None, "50": 50}
-LEAST_INSIDE_PERCENT, MOST_SHARE = 98, 1.3
+DRAWS = {"any": draw, "mixed": draw_mixed, "smooth": draw_smooth}
+LEAST_INSIDE_PERCENT, MOST_SHARE = 98, 1.15
 
 
 class Outcome(NamedTuple):
@@ -50,8 +53,9 @@ def _title(target_ms: float | None) -> str:
     return "no target" if target_ms is None else f"a target of {target_ms:g} ms"
 
 
-def measure(remembered: Remembered, seeds: range, targets_ms: list[int | None]) -> list[Outcome]:
-    set_ups = [draw(seed) for seed in seeds]
+def measure(
+    remembered: Remembered, set_ups: list[SetUp], targets_ms: list[int | None]
+) -> list[Outcome]:
     jobs: list[Job] = []
     for set_up in set_ups:
         pairs = [jobs_for(set_up, target_ms) for target_ms in targets_ms]
@@ -69,19 +73,39 @@ def measure(remembered: Remembered, seeds: range, targets_ms: list[int | None]) 
 
 
 def distribution(outcomes: list[Outcome]) -> str:
-    """Each time is counted in the set-ups where the bound limits it."""
-
     def row(name: str, values: list[float]) -> list[str]:
         found = np.percentile(values, list(PERCENTILES.values()), method="nearest")
-        return [name, *(f"{value:.2f}" for value in found)]
+        return [name, *(f"{value:.2f}" for value in (geometric_mean(values), *found))]
 
-    rows = []
-    for key, name in NAMES.items():
-        if limited := [outcome for outcome in outcomes if key in outcome.shares]:
-            ratios = [getattr(o.ours, key) / getattr(o.stock, key) for o in limited]
-            rows.append(row(f"{name}, x stock", ratios))
+    rows = [
+        row(f"{name}, x stock", [getattr(o.ours, key) / getattr(o.stock, key) for o in outcomes])
+        for key, name in NAMES.items()
+    ]
     rows.append(row("Share of the bound", [outcome.share for outcome in outcomes]))
-    return format_table(["", *PERCENTILES], rows)
+    return format_table(["", "Geometric mean", *PERCENTILES], rows)
+
+
+def stocks_settings(set_up: SetUp) -> list[Job]:
+    """The first is the set-up's own. One has the largest graph as its budget."""
+    own = jobs_for(set_up).stock
+    least = max(set_up.hybrid_block or 0, set_up.sequences)
+    sizes = {set_up.host.largest_graph if set_up.host else 512, 1024}
+    changes = [{"max_num_batched_tokens": size} for size in sorted(sizes) if size >= least]
+    changes.append({"long_prefill_token_threshold": set_up.hybrid_block or 256})
+    return [own, *(replace(own, arguments={**own.arguments, **change}) for change in changes)]
+
+
+def best_stock(remembered: Remembered, set_ups: list[SetUp]) -> str:
+    """For each set-up, the setting with the least mean request time, chosen with hindsight."""
+    settings = list(map(stocks_settings, set_ups))
+    read = remembered.read((job for jobs in settings for job in jobs), _read, repr(Times._fields))
+    ratios = []
+    for jobs in settings:
+        times = [Times(*next(read)) for _ in jobs]
+        best = min(times, key=lambda each: each.mean_request_s)
+        ratios.append([chosen / own for chosen, own in zip(best, times[0], strict=True)])
+    means = [f"{geometric_mean(column):.2f}" for column in zip(*ratios, strict=True)]
+    return format_table(["x stock", *NAMES.values()], [["Best stock, geometric mean", *means]])
 
 
 def worst_cases(outcomes: list[Outcome], count: int) -> str:
@@ -122,13 +146,20 @@ def main() -> int:
         "--seeds",
         type=int,
         nargs=2,
-        default=(6000, 6300),
+        default=(7000, 7300),
         metavar=("FIRST", "END"),
-        help="END is left out (default: 6000 6300; develop on seeds below 3000)",
+        help="END is left out (default: 7000 7300; develop on seeds below 3000)",
     )
     parser.add_argument("--seed", type=int, help="one set-up alone")
     parser.add_argument("--target", choices=TARGETS_MS, help="only this one, in ms (default: both)")
     parser.add_argument("--worst", type=int, default=8, metavar="N", help="list the N worst")
+    parser.add_argument(
+        "--draw",
+        choices=DRAWS,
+        default="any",
+        help="mixed: long prompts among short ones; smooth: no CUDA graphs",
+    )
+    parser.add_argument("--best-stock", action="store_true", help="also try settings of stock")
     parser.add_argument("--vllm", default="0.35.0", metavar="VERSION")
     parser.add_argument("--workers", type=int)
     args = parser.parse_args()
@@ -136,10 +167,15 @@ def main() -> int:
     if not seeds:
         parser.error("--seeds needs FIRST below END")
     targets_ms = [ms for name, ms in TARGETS_MS.items() if args.target in (None, name)]
+    set_ups = list(map(DRAWS[args.draw], seeds))
     with Simulator(args.vllm, args.workers) as simulator:
-        outcomes = measure(Remembered(simulator), seeds, targets_ms)
+        remembered = Remembered(simulator)
+        outcomes = measure(remembered, set_ups, targets_ms)
+        rival = best_stock(remembered, set_ups) if args.best_stock else ""
     print(f"Times are modelled: vLLM {args.vllm}'s own scheduler, seeds {seeds[0]} to {seeds[-1]}.")
     verdicts = [report([o for o in outcomes if o.target_ms == ms], args.worst) for ms in targets_ms]
+    if rival:
+        print(f"\n{rival}")
     return int(not all(verdicts))
 
 

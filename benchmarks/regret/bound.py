@@ -6,6 +6,8 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from patcher.knobs.resolve import resolve
 from patcher.results.record import RequestResult
 from patcher.sim.cost import Machine
@@ -21,6 +23,7 @@ class Times(NamedTuple):
     mean_request_s: float  # From arrival to the last token.
     mean_ttft_s: float
     worst_ttft_s: float
+    p99_itl_s: float = 0.0  # The bound sets no limit to it.
 
 
 class Pair(NamedTuple):
@@ -47,11 +50,13 @@ def shares_of_bound(
 def times_of(results: Sequence[RequestResult]) -> Times:
     """Infinite where a request got no answer."""
     if any(result.failed for result in results):
-        return Times(math.inf, math.inf, math.inf, math.inf)
+        return Times(*[math.inf] * len(Times._fields))
     ends = [result.cut_off_s or result.finish_s or 0.0 for result in results]
     stays = [end - result.arrival_s for end, result in zip(ends, results, strict=True)]
     waits = [(result.ttft_ms or 0.0) / 1e3 for result in results]
-    return Times(max(ends), fmean(stays), fmean(waits), max(waits))
+    gaps = np.concatenate([result.gaps_s for result in results])
+    p99_itl_s = float(np.percentile(gaps, 99)) if len(gaps) else 0.0
+    return Times(max(ends), fmean(stays), fmean(waits), max(waits), p99_itl_s)
 
 
 def beside_stock(

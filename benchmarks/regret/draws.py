@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from benchmarks.regret.bound import STOCK_BUDGET, Pair, beside_stock
@@ -28,6 +29,7 @@ _STATE_BLOCKS = 4
 _BUDGETS = (2048, STOCK_BUDGET)  # vLLM's defaults, on smaller and on larger GPUs.
 # An MoE model's kernels are less efficient than a dense model's of as many active weights.
 _EXPERT_TOKEN_COST = 2
+UNEVEN = Effects(tile_tokens=128, noise=0.05, graph_launch_ms=3, decode_launch_ms=0.5)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,20 @@ class Experts:
 
     active: float  # The share of the weights that one token reads.
     tokens: int  # A step of so many reads 95% of the rest.
+
+
+@dataclass(frozen=True)
+class Host:
+    """What makes a GPU's steps uneven."""
+
+    launch_ms: float
+    largest_graph: int  # tokens
+    compile_s: float
+    has_workers: bool
+
+    @property
+    def effects(self) -> Effects:
+        return replace(UNEVEN, compile_s=self.compile_s, has_workers=self.has_workers)
 
 
 @dataclass(frozen=True)
@@ -57,9 +73,37 @@ class SetUp:
     host_tier: float | None  # Its size, in KV caches.
     budget: int = STOCK_BUDGET
     experts: Experts | None = None
+    host: Host | None = None
 
 
 def draw(seed: int) -> SetUp:
+    """On a GPU with CUDA graphs. A third of the models are small and fast."""
+    set_up, rng = draw_smooth(seed), random.Random(f"host {seed}")
+    if rng.random() < 1 / 3:
+        set_up = replace(
+            set_up,
+            weight_read_ms=_spread(rng, 0.6, 3),
+            overhead_ms=_spread(rng, 0.4, 1.5),
+            token_cost=_spread(rng, 0.1, 0.4),
+        )
+    host = Host(
+        launch_ms=_spread(rng, 8, 60),
+        # A full batch of decodes has a graph, as under vLLM's defaults.
+        largest_graph=rng.choice([size for size in (128, 512) if size >= set_up.sequences]),
+        compile_s=rng.choice((0, 0, _spread(rng, 0.2, 14))),
+        has_workers=rng.random() < 0.3,
+    )
+    return replace(set_up, host=host, floor_ms=0, overlapped=rng.random() < 0.85)
+
+
+def draw_mixed(seed: int) -> SetUp:
+    """Only what the policy is for: long prompts among short ones, that can be cut anywhere."""
+    plain = {"hybrid_block": None, "host_tier": None, "clients": None, "sharing": "none"}
+    return replace(draw(seed), mix="mixed", budget=STOCK_BUDGET, **plain)
+
+
+def draw_smooth(seed: int) -> SetUp:
+    """With no graphs, as on a CPU or under --enforce-eager."""
     dense, rng = draw_dense(seed), random.Random(f"budget and experts {seed}")
     # vLLM needs a budget of one hybrid block at least.
     budget = rng.choice([each for each in _BUDGETS if each >= (dense.hybrid_block or 0)])
@@ -70,10 +114,7 @@ def draw(seed: int) -> SetUp:
 def draw_dense(seed: int) -> SetUp:
     """The seed's set-up with no experts, at the larger budget."""
     rng = random.Random(f"set-up {seed}")
-
-    def spread(low: float, high: float) -> float:
-        return round(math.exp(rng.uniform(math.log(low), math.log(high))), 2)
-
+    spread = partial(_spread, rng)
     return SetUp(
         seed,
         weight_read_ms=spread(3, 60),
@@ -93,8 +134,8 @@ def draw_dense(seed: int) -> SetUp:
     )
 
 
-def jobs_for_seed(seed: int, target_itl_ms: float | None = None) -> Pair:
-    return jobs_for(draw(seed), target_itl_ms)
+def _spread(rng: random.Random, low: float, high: float) -> float:
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))), 2)
 
 
 def jobs_for(set_up: SetUp, target_itl_ms: float | None = None) -> Pair:
@@ -110,10 +151,12 @@ def jobs_for(set_up: SetUp, target_itl_ms: float | None = None) -> Pair:
             arrival_s += rng.expovariate(rate)
         requests[number] = request._replace(arrival_s=round(arrival_s, 6))
     trace = Trace(f"seed {set_up.seed}", "built-in", requests, tree, synthetic=True)
-    tier: dict[str, Any] = {}
+    more: dict[str, Any] = {}
+    if set_up.host:
+        more["max_cudagraph_capture_size"] = set_up.host.largest_graph
     if set_up.host_tier:
         kv_gib = machine.shape.kv_tokens * machine.kv_bytes_per_token / 2**30
-        tier["kv_offloading_size"] = round(set_up.host_tier * kv_gib, 2)
+        more["kv_offloading_size"] = round(set_up.host_tier * kv_gib, 2)
     return beside_stock(
         trace.paced(set_up.clients),
         machine,
@@ -121,7 +164,7 @@ def jobs_for(set_up: SetUp, target_itl_ms: float | None = None) -> Pair:
         max_num_batched_tokens=set_up.budget,
         max_num_seqs=set_up.sequences,
         async_scheduling=set_up.overlapped,
-        **tier,
+        **more,
     )
 
 
@@ -155,6 +198,7 @@ def _machine(set_up: SetUp, requests: list[Request]) -> Machine:
         weight_read_ms=set_up.weight_read_ms,
         per_token_us=set_up.token_cost * reference.per_token_us,
         per_attention_pair_ns=set_up.token_cost * reference.per_attention_pair_ns,
+        launch_ms=set_up.host.launch_ms if set_up.host else 0,
     )
     if set_up.experts:
         cost = _with_experts(cost, set_up.experts)
@@ -162,7 +206,8 @@ def _machine(set_up: SetUp, requests: list[Request]) -> Machine:
     block = set_up.hybrid_block or ModelShape.block_size
     kv_tokens = max(round(set_up.kv_prompts * longest), longest + _STATE_BLOCKS * block)
     shape = ModelShape(longest, kv_tokens, block, hybrid=bool(set_up.hybrid_block))
-    return Machine(f"seed {set_up.seed}", cost, shape, effects=Effects(set_up.floor_ms))
+    effects = set_up.host.effects if set_up.host else Effects(set_up.floor_ms)
+    return Machine(f"seed {set_up.seed}", cost, shape, effects=effects)
 
 
 def _with_experts(dense: CostModel, experts: Experts) -> CostModel:
@@ -194,5 +239,5 @@ def _busy_seconds(
         ):
             chunk = min(set_up.budget, request.prompt_tokens - start)
             step_s = cost.step_seconds([chunk, *[1] * batch], [start, *[mean_tokens] * batch])
-            seconds += max(step_s, set_up.floor_ms / 1e3) - decode_s
+            seconds += max(step_s, set_up.floor_ms / 1e3, cost.launch_ms / 1e3) - decode_s
     return seconds

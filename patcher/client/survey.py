@@ -12,7 +12,8 @@ Probe = Callable[[], Awaitable[list[Sample]]]
 PASSES = 3
 SHORTEST_MODEL = 1024
 _SHORT = 32
-_LENGTHS = (_SHORT, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+# 544 is just beyond the largest CUDA graph, and so shows the launch time.
+_LENGTHS = (_SHORT, 128, 256, 512, 544, 1024, 2048, 4096, 8192, 16384, 32768)
 # A pass is about seven times the longest prompt, and the next length takes up to four times longer.
 _SHARE_BEFORE_DOUBLING = 1 / 24
 

@@ -2,9 +2,11 @@
 
 from collections import deque
 from dataclasses import dataclass
+from time import thread_time
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.config import CompilationConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.sampling_params import SamplingParams
@@ -24,6 +26,7 @@ engine_core.freeze_gc_heap = lambda: None
 registry._run_in_subprocess = lambda function: function()
 # Where a release keeps prompts in arrays, making one from a list is a tenth of a stock run.
 ONE_TOKEN = getattr(vllm_request, "TokenBuffer", list)([0])
+_PREFILL_GRAPHS = "max_prefill_cudagraph_capture_tokens"
 
 
 @dataclass(slots=True)
@@ -35,6 +38,7 @@ class Batch:
     context: list[int]
     samples: list[bool]
     total: int = 0
+    scheduling_s: float = 0.0  # The CPU time that `schedule()` took.
     image_tokens: int = 0  # What the encoder computes in this step.
     link: "HostLink | None" = None
     transfers: Any = None  # What the workers say of the host tier's copies when the step ends.
@@ -57,6 +61,14 @@ def build_config(shape: ModelShape, **engine_args: Any) -> Any:
         if hasattr(config.cache_config, "mamba_cache_mode"):
             config.cache_config.mamba_cache_mode = "align"
     return config
+
+
+def graph_arguments(coarse: bool = False) -> dict[str, Any]:
+    """Engine arguments under which vLLM chooses CUDA graphs. `coarse` asks for Blackwell's."""
+    compilation = (
+        {_PREFILL_GRAPHS: 8192} if coarse and hasattr(CompilationConfig, _PREFILL_GRAPHS) else {}
+    )
+    return {"enforce_eager": False, "compilation_config": compilation}
 
 
 def lock_step_arguments(ranks: int) -> dict[str, Any]:
@@ -117,12 +129,15 @@ class Engine:
         return request
 
     def schedule(self, throttle_prefills: bool = False) -> Batch:
+        began_s = thread_time()
         output = self.scheduler.schedule(throttle_prefills)
+        scheduling_s = thread_time() - began_s
         tokens = output.num_scheduled_tokens
         requests = [self.scheduler.requests[request_id] for request_id in tokens]
         context = [r.num_computed_tokens - tokens[r.request_id] for r in requests]
         batch = Batch(output, tokens, context, [not r.is_prefill_chunk for r in requests])
         batch.total, batch.link = output.total_num_scheduled_tokens, self.link
+        batch.scheduling_s = scheduling_s
         for name, inputs in output.scheduled_encoder_inputs.items():
             features = self.scheduler.requests[name].mm_features
             batch.image_tokens += sum(features[index].mm_position.length for index in inputs)

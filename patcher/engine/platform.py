@@ -26,6 +26,11 @@ class NoDevicePlatform(Platform):  # type: ignore[misc]
         return True
 
     @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        """So that vLLM derives its capture sizes as it does on a GPU."""
+        return True
+
+    @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
 

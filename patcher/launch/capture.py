@@ -6,13 +6,14 @@ from patcher.knobs.table import BUDGET, CAPTURE_SIZE, SEQUENCES
 from patcher.launch.arguments import Arguments
 
 _USUAL_SEQUENCES = 256  # vLLM's least default for a server on a GPU.
+USUAL_LARGEST_GRAPH = 512  # tokens
 
 
 def fit_capture_size(settings: Settings, arguments: Arguments) -> None:
     capture = settings.get(CAPTURE_SIZE)
     if not capture:
         return
-    if rival := _rival_setting(arguments):
+    if rival := rival_setting(arguments):
         if capture.explicit:
             raise UserError(f"{capture} conflicts with {rival}; remove one of them")
         settings.drop(capture, rival)
@@ -32,6 +33,12 @@ def fit_capture_size(settings: Settings, arguments: Arguments) -> None:
             f"more, so larger batches run without a CUDA graph; set {SEQUENCES.variable}, "
             f"or unset {CAPTURE_SIZE.variable}"
         )
+
+
+def largest_graph(sequences: int, budget: int) -> int:
+    """What vLLM captures where the capture size is unset, and nothing is drafted."""
+    size = min(2 * sequences, USUAL_LARGEST_GRAPH)
+    return budget if budget <= size else round_down(size)
 
 
 def round_down(size: int) -> int:
@@ -57,14 +64,14 @@ def _cover(settings: Settings, capture: Setting, sequences: Setting, tokens_each
         settings.adjust(capture, needed, demand)
     elif covered and not sequences.explicit:
         settings.adjust(sequences, covered, capture)
-    else:
+    elif int(capture.value) < USUAL_LARGEST_GRAPH:  # vLLM's own choice would cover no more.
         raise UserError(
             f"{capture} does not cover {demand}, so full batches would run without a CUDA graph; "
             f"set {CAPTURE_SIZE.variable} to {needed} or more, or unset it"
         )
 
 
-def _rival_setting(arguments: Arguments) -> str | None:
+def rival_setting(arguments: Arguments) -> str | None:
     if arguments.uses("--cudagraph-capture-sizes"):
         return "--cudagraph-capture-sizes"
     for key in arguments.json_object("--compilation-config"):

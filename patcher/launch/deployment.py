@@ -8,9 +8,10 @@ from patcher.knobs.env_file import EnvFile
 from patcher.knobs.environ import read_variable
 from patcher.knobs.saving import as_variables, is_profile
 from patcher.knobs.settings import Settings, read_explicit
-from patcher.knobs.table import KNOBS, Knob
+from patcher.knobs.table import CAPTURE_SIZE, KNOBS, Knob
 from patcher.launch import default_profile
 from patcher.launch.arguments import Arguments
+from patcher.launch.capture import rival_setting
 from patcher.launch.extra_args import join_extra_args
 from patcher.launch.flags import find_flags
 from patcher.launch.options import EXTRA_ARGS, LIVE_PROFILE, MODEL_LENGTH
@@ -59,6 +60,8 @@ class Deployment:
         for knob in KNOBS:
             if self._extra.given(knob) is not None:
                 yield f"{EXTRA_ARGS} holds {knob.flag}, which overrides {saved}; remove it"
+        if CAPTURE_SIZE.name in knobs and (rival := rival_setting(self._extra)):
+            yield f"{EXTRA_ARGS} holds {rival}, which conflicts with {saved}; remove it"
         live = read_variable(self._environ, LIVE_PROFILE.variable)
         if live and Path(live).name != saved.name:
             yield f"{LIVE_PROFILE.variable} names {live}; any knob in it overrides {saved}"

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Mapping
 
-from patcher.knobs.table import CAPTURE_SIZE, KNOBS, NEED_ADAPTIVE
+from patcher.knobs.table import KNOBS, NEED_ADAPTIVE
 from patcher.knobs.vllm_flags import NO_SWITCH, as_words
 from patcher.report.comparison import comparison_rows, target_lines
 from patcher.report.plan_text import format_setting
@@ -62,7 +62,6 @@ def contender_rows(tuning: Tuning) -> list[list[str]]:
         *(
             [knob.variable, *(str(c.knobs.get(knob.name, MISSING)) for c in shown)]
             for knob in KNOBS
-            if knob is not CAPTURE_SIZE
         ),
         *(
             [*as_words({name: True}), *(str(c.vllm_flags.get(name, MISSING)) for c in shown)]

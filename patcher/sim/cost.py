@@ -1,10 +1,12 @@
 """How long a step takes."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from math import expm1
 
 from patcher.engine.shape import ModelShape
+from patcher.policy.vllm_view.graphs import Graphs
 from patcher.sim.curve import Curve
 from patcher.sim.effects import Effects
 
@@ -29,6 +31,8 @@ class CostModel:
     # Reading every routed expert, and reading those that one token reaches.
     expert_read_ms: float = 0.0
     expert_read_per_token_us: float = 0.0
+    # The host's time to launch a step that has no CUDA graph. No such step ends sooner.
+    launch_ms: float = 0.0
     # Measured, and added to the rest: it usually stands in for the weights and the tokens.
     curve: Curve | None = None
 
@@ -36,8 +40,8 @@ class CostModel:
     def coefficients(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if name != "curve"}
 
-    def step_seconds(self, tokens: Iterable[int], context: Iterable[int]) -> float:
-        """For requests that each add `tokens` to a `context` already in the cache."""
+    def step_seconds(self, tokens: Iterable[int], context: Iterable[int], padded: int = 0) -> float:
+        """On the device, for requests that each add `tokens` to a `context` in the cache."""
         per_pair, per_cached = self.per_attention_pair_ns, self.per_cached_token_ns
         total = requests = longest_decode = 0
         has_prefill = False
@@ -53,7 +57,16 @@ class CostModel:
                 longest_decode = old
         if has_prefill:
             attention_ns += self.mixed_step_per_context_token_ns * longest_decode
-        return self.layers_seconds(total, requests) + attention_ns / 1e9
+        return self.layers_seconds(padded or total, requests) + attention_ns / 1e9
+
+    def whole_step_seconds(
+        self, tokens: Sequence[int], context: Iterable[int], graphs: Graphs
+    ) -> float:
+        """With its padding and its launch, in a run of steps like it."""
+        total = sum(tokens)
+        seconds = self.step_seconds(tokens, context, graphs.round_up(total))
+        has_graph = graphs.hold(total, total > len(tokens))
+        return seconds if has_graph else max(seconds, self.launch_ms / 1e3)
 
     def layers_seconds(self, tokens: float, requests: float) -> float:
         """All of a step but its attention."""
@@ -76,6 +89,14 @@ class CostModel:
         return CostModel(**slower, curve=self.curve and self.curve.scaled(factor))
 
 
+class DefaultGraphs(StrEnum):
+    """Which CUDA graphs vLLM captures on a device when the capture size is unset."""
+
+    NONE = "none"
+    BY_SEQUENCES = "by_sequences"  # Up to twice as many tokens as sequences, and 512 at most.
+    COARSE_GRID = "coarse_grid"  # Up to 8,192 tokens for any sequences: Blackwell, from 0.36.0.
+
+
 @dataclass(frozen=True)
 class Machine:
     """A model on a device."""
@@ -90,11 +111,14 @@ class Machine:
     # For the host-memory tier. Both are summed over a replica's GPUs.
     kv_bytes_per_token: int = 131_072
     host_link_gb_per_s: float = 25.0
+    default_graphs: DefaultGraphs = DefaultGraphs.BY_SEQUENCES
 
 
-# Roughly an 8B dense model in bfloat16 on one H100.
-REFERENCE = Machine("reference", CostModel(1.5, 5.7, 24.6, 1.05, 47.0), ModelShape())
+# Roughly an 8B dense model in bfloat16 on one H100. The launch time is an assumption.
+REFERENCE = Machine("reference", CostModel(1.5, 5.7, 24.6, 1.05, 47.0, launch_ms=30), ModelShape())
+# The same without the launch time, so that a step's time is a smooth curve of its size.
+SMOOTH = Machine("reference-smooth", replace(REFERENCE.cost, launch_ms=0), ModelShape())
 REFERENCE_HYBRID = Machine(
     "reference-hybrid", REFERENCE.cost, ModelShape(hybrid=True, block_size=1072)
 )
-BUILT_IN = {machine.name: machine for machine in (REFERENCE, REFERENCE_HYBRID)}
+BUILT_IN = {machine.name: machine for machine in (REFERENCE, REFERENCE_HYBRID, SMOOTH)}

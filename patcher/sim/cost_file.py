@@ -11,7 +11,6 @@ from patcher.files import write_lines
 from patcher.sim.cost import CostModel, Machine
 from patcher.sim.cost_schema import (
     FORMAT,
-    FORMAT_WITH_CURVE,
     TABLE,
     Defaults,
     HostTier,
@@ -30,13 +29,13 @@ class CostFile:
 
     def as_document(self) -> dict[str, Any]:
         machine = self.machine
-        defaults = (machine.default_budget, machine.default_sequences)
+        defaults = (machine.default_budget, machine.default_sequences, str(machine.default_graphs))
         shape = {key: getattr(machine.shape, key) for key in Shape.__struct_fields__}
         cost: dict[str, Any] = machine.cost.coefficients
         if curve := machine.cost.curve:
             cost[TABLE] = dict(zip(curve.tokens, curve.ms, strict=True))
         return {
-            "format": FORMAT_WITH_CURVE if curve else FORMAT,
+            "format": FORMAT,
             "name": machine.name,
             "cost": cost,
             "shape": {key: value for key, value in shape.items() if value is not None},

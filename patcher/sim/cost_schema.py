@@ -11,7 +11,7 @@ from patcher.engine.shape import ModelShape
 from patcher.errors import UserError
 from patcher.extras import needs_analysis_extra
 from patcher.report.text import printable
-from patcher.sim.cost import REFERENCE, CostModel, Machine
+from patcher.sim.cost import REFERENCE, CostModel, DefaultGraphs, Machine
 from patcher.sim.curve import Curve
 from patcher.workload.readers.fields import show
 from patcher.yaml_file import read_nodes
@@ -19,8 +19,9 @@ from patcher.yaml_file import read_nodes
 with needs_analysis_extra("reading a cost model"):
     from msgspec import Meta, Struct, ValidationError, convert, defstruct, field, structs
 
-# A file without a curve keeps the first format, so that earlier releases still read it.
-FORMAT, FORMAT_WITH_CURVE = 1, 2
+# Format 2 added the curve, and 3 the launch time and the graphs.
+FORMAT = 3
+_READABLE = [str(number) for number in range(1, FORMAT + 1)]
 TABLE = "step_ms_by_tokens"
 # The table sums kernel times, and so leaves out what the engine adds to each step.
 _STEP_OVERHEAD_MS = 1.5
@@ -59,6 +60,7 @@ class Shape(Section):
 class Defaults(Section):
     max_num_batched_tokens: Count
     max_num_seqs: Count
+    cuda_graphs: DefaultGraphs = Machine.default_graphs
 
 
 class HostTier(Section):
@@ -79,8 +81,6 @@ class CostDocument(Section):
     def machine(self, name: str) -> Machine:
         coefficients = structs.asdict(self.cost)
         table = coefficients.pop(TABLE)
-        if table and self.format == str(FORMAT):
-            raise ValueError(f"{TABLE} needs `format: {FORMAT_WITH_CURVE}`")
         cost = CostModel(**coefficients, curve=table and Curve.through(table))
         if not cost.step_seconds([1], [0]):
             raise ValueError("with these coefficients a step takes no time")
@@ -91,6 +91,7 @@ class CostDocument(Section):
             self.vllm_defaults.max_num_batched_tokens,
             self.vllm_defaults.max_num_seqs,
             **structs.asdict(self.host_tier),
+            default_graphs=self.vllm_defaults.cuda_graphs,
         )
 
 
@@ -99,13 +100,16 @@ class CurveDocument(Section):
     ns_per_query_key_pair: Number
     ns_per_cached_token_read: Number
     kv_tokens: Count
+    launch_ms: Number = 0.0
 
     def machine(self, name: str) -> Machine:
-        """What the file does not say is as on the reference machine."""
+        """The sizes that the file does not give are as on the reference machine."""
         attention = self.ns_per_query_key_pair, self.ns_per_cached_token_read
         curve, block = Curve.through(self.step_ms_by_tokens), ModelShape.block_size
         longest = min(ModelShape.max_model_len, max(block, self.kv_tokens // block * block))
-        cost = CostModel(_STEP_OVERHEAD_MS, 0.0, 0.0, *attention, curve=curve)
+        cost = CostModel(
+            _STEP_OVERHEAD_MS, 0.0, 0.0, *attention, launch_ms=self.launch_ms, curve=curve
+        )
         return Machine(name, cost, ModelShape(longest, self.kv_tokens))
 
 
@@ -118,10 +122,10 @@ def read_machine(path: Path) -> tuple[Machine, dict[str, str], dict[str, float]]
         if "format" not in values and values.keys() & CurveDocument.__struct_fields__:
             curve = convert(values, CurveDocument, strict=False)
             return curve.machine(path.stem), {"method": "measured curve"}, {}
-        if values.get("format", str(FORMAT)) not in (str(FORMAT), str(FORMAT_WITH_CURVE)):
+        if values.get("format", str(FORMAT)) not in _READABLE:
             raise ValueError(
                 f"it has format {show(values['format'])}, and this version of vllm-prefill reads "
-                f"only formats {FORMAT} and {FORMAT_WITH_CURVE}; upgrade it, or correct the file"
+                f"only formats 1 to {FORMAT}; upgrade it, or correct the file"
             )
         document = convert(values, CostDocument, strict=False)
         return document.machine(path.stem), document.source, document.fit_error

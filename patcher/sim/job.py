@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from patcher.knobs.settings import Settings
-from patcher.knobs.table import CAPTURE_SIZE, KNOBS
+from patcher.knobs.table import KNOBS
 from patcher.results.record import RequestResult
 from patcher.results.targets import Targets
 from patcher.sim.cost import Machine
@@ -50,9 +50,7 @@ def job_for(trace: Trace, machine: Machine, settings: Settings, **arguments: obj
     chosen = {
         knob: setting
         for knob in KNOBS
-        if (setting := settings.get(knob))
-        and knob is not CAPTURE_SIZE  # CUDA graphs are not modelled
-        and (patched or not knob.patch_only)
+        if (setting := settings.get(knob)) and (patched or not knob.patch_only)
     }
     arguments |= {knob.argument: setting.value for knob, setting in chosen.items()}
     if patched:

@@ -8,9 +8,18 @@ from itertools import chain
 from typing import Any
 
 from patcher.engine import shortcuts
-from patcher.engine.core import ONE_TOKEN, Batch, Engine, build_config, lock_step_arguments
+from patcher.engine.core import (
+    ONE_TOKEN,
+    Batch,
+    Engine,
+    build_config,
+    graph_arguments,
+    lock_step_arguments,
+)
+from patcher.knobs.table import CAPTURE_SIZE
 from patcher.results.record import RequestResult
 from patcher.sim.clock import Clock
+from patcher.sim.cost import DefaultGraphs
 from patcher.sim.front_end import FrontEnd
 from patcher.sim.hashes import block_hasher
 from patcher.sim.job import Job
@@ -216,10 +225,20 @@ def _extra_args(request: Request) -> dict[str, object] | None:
     return {name: value for name in names if (value := getattr(request, name))} or None
 
 
+def _graph_arguments(job: Job) -> dict[str, Any]:
+    """Graphs matter only to a machine whose launch time is known."""
+    machine = job.machine
+    if not machine.cost.launch_ms or machine.default_graphs is DefaultGraphs.NONE:
+        return {}
+    is_coarse = machine.default_graphs is DefaultGraphs.COARSE_GRID
+    return graph_arguments(coarse=is_coarse and CAPTURE_SIZE.argument not in job.arguments)
+
+
 def _engine(job: Job) -> Engine:
     machine = job.machine
     arguments: dict[str, Any] = {"max_num_batched_tokens": machine.default_budget}
-    arguments |= lock_step_arguments(job.lock_step_ranks) | dict(job.arguments)
+    arguments |= _graph_arguments(job) | lock_step_arguments(job.lock_step_ranks)
+    arguments |= job.arguments
     budget = arguments["max_num_batched_tokens"]
     arguments.setdefault("max_num_seqs", min(machine.default_sequences, budget))
     return Engine(

@@ -41,6 +41,7 @@ class Header(msgspec.Struct):
     stock_defaults: tuple[_Size, _Size] | None
     unmodelled: list[str]
     knobs: dict[str, int | float | str]
+    graph_sizes: tuple[_Size, ...] | None = None  # For steps with a prefill. None if not recorded.
 
 
 class Row(msgspec.Struct):

@@ -51,15 +51,15 @@ class Adaptive(Planner):
         scheduler: Scheduler,
         release: Release,
         config: Config,
-        model: StepTimeModel | None = None,
+        model: StepTimeModel,
     ) -> None:
-        """`model` is what an earlier policy on this server has learned."""
+        """`model` holds what earlier policies on this server have learned."""
         self.config = config
         self._scheduler = scheduler
         self._release = release
         # In a pipeline, a request's tokens are as many steps apart as there are stages.
         self._stages = release.pipeline_stages
-        self._model = model or StepTimeModel(config.max_num_batched_tokens)
+        self._model = model
         self._timer = StepTimer(self._model, self._stages)
         # Keys compare only if one price made them all, so this follows the model's in jumps.
         self._price, self._next_pricing = self._model.price, 0
@@ -195,15 +195,21 @@ class Adaptive(Planner):
         )
         return min(key, hit.awaited_by) if chunk.start < hit.awaited_until else key
 
-    def _urgency(self, batch: PrefillBatch) -> float:
-        """The largest share of a prompt's time that the work up to and with its own takes."""
+    def _prompts_in_hand(self, batch: PrefillBatch) -> list[tuple[Position, Request]]:
         prompts = [(self.position(chunk.request), chunk.request) for chunk in batch.unfinished]
         if not (self._last_step and self._last_step.blocked):  # larger steps make no room
             seats = batch.free_sequences - batch.num_admitted
             waiting = self.queue.lanes[MAIN][: min(MOST_LOOKED_AT, seats)]
             prompts += [(self.queue.position_of(request), request) for _, request in waiting]
+        return prompts
+
+    def _tokens_in_hand(self, batch: PrefillBatch) -> int:
+        return sum([stretch_left(request)[1] for _, request in self._prompts_in_hand(batch)])
+
+    def _urgency(self, batch: PrefillBatch) -> float:
+        """The largest share of a prompt's time that the work up to and with its own takes."""
         urgency = work_s = 0.0
-        for position, request in sorted(prompts):
+        for position, request in sorted(self._prompts_in_hand(batch)):
             if position.work:
                 work_s += position.work
                 urgency = max(urgency, work_s / max(self._time_left_s(request, work_s), work_s))
@@ -249,7 +255,8 @@ class Adaptive(Planner):
         decodes = batch.decodes.requests + len(batch.starting)
         prompts = batch.num_prompts(len(self.queue.lanes[MAIN]) + batch.num_admitted)
         target_s, urgency = self._target_s, partial(self._urgency, batch)
-        return Waiters(decodes, max(1, prompts), target_s, target_s < math.inf, urgency)
+        in_hand = partial(self._tokens_in_hand, batch)
+        return Waiters(decodes, max(1, prompts), target_s, target_s < math.inf, urgency, in_hand)
 
     def _limit(self, chunk: Chunk, batch: PrefillBatch, waiters: Waiters) -> Limit:
         budget = max(1, batch.budget_offered)

@@ -35,6 +35,8 @@ class Waiters(NamedTuple):
     fills: bool = False
     # The share of the time that the prompts need to meet their deadlines. Seldom asked for.
     urgency: Callable[[], float] = float
+    # The prompt tokens that a step could take if time were no limit. As seldom asked for.
+    tokens_in_hand: Callable[[], float] = lambda: math.inf
 
 
 class Limit(NamedTuple):
@@ -45,23 +47,61 @@ class Limit(NamedTuple):
     is_firm: bool = False
 
 
+class _Option(NamedTuple):
+    """A size that a step could have."""
+
+    seconds: float
+    # What its prompt tokens would take in full steps.
+    work_s: float
+
+
 def step_limit(
     model: StepTimeModel, decodes: Decodes, start: int, unit: int, budget: int, waiters: Waiters
 ) -> Limit:
     """For chunks from `start`, in multiples of `unit`."""
     if not model.largest_prefill:
         return Limit(math.inf)
-    alone_s = model.predict(Work(decodes)) if decodes.tokens else 0.0
+    alone, graphs, launch_s = Work(decodes), model.graphs, model.launch.seconds
     fixed_s = model.besides_tokens(Work(decodes, chunks=1))
     per_token, per_pair = model.price
+
+    def option(tokens: int) -> _Option:
+        total, attention_s = decodes.tokens + tokens, per_pair * tokens * (start + tokens / 2)
+        seconds = fixed_s + attention_s + model.for_tokens(graphs.round_up(total))
+        least_s = launch_s if total > graphs.largest else 0.0
+        return _Option(max(seconds, least_s), attention_s + per_token * tokens)
+
+    def within(seconds: float, most: float) -> int:
+        return int(min(model.most_tokens(alone, start, seconds), most)) // unit * unit
+
+    sizes = set(_sizes(unit, budget))
+    if unit == 1:
+        sizes = {min(graphs.round_up(decodes.tokens + n) - decodes.tokens, budget) for n in sizes}
+    in_graph = (graphs.largest - decodes.tokens) // unit * unit
+    if launch_s:
+        # Both sides of the jump, and the smallest step that hides its launch.
+        edges = in_graph, in_graph + unit, within(launch_s, budget)
+        sizes.update(n for n in edges if _LEAST_CHUNK <= n <= budget)
+    limit = _cheapest(model, decodes, list(map(option, sorted(sizes))), unit, waiters)
+
+    # The rule has assumed that there are prompts enough to fill the step. A step leaves the graphs
+    # only if what it will really hold is read faster that way.
+    in_graphs_s = launch_s / SAME**2
+    if in_graph >= _LEAST_CHUNK and option(in_graph).seconds < in_graphs_s < limit.seconds:
+        tokens = within(SAME * limit.seconds, min(budget, waiters.tokens_in_hand()))
+        inside, beyond = option(in_graph), option(max(tokens, in_graph))
+        if beyond.work_s * inside.seconds <= inside.work_s * beyond.seconds:
+            return limit._replace(seconds=in_graphs_s)
+    return limit
+
+
+def _cheapest(
+    model: StepTimeModel, decodes: Decodes, sizes: list[_Option], unit: int, waiters: Waiters
+) -> Limit:
+    alone_s = model.predict(Work(decodes)) if decodes.tokens else 0.0
     slowed, everyone = waiters.decodes * alone_s, waiters.decodes + waiters.prompts
     # A step's time, its work, and the waiting that each second of that work causes in all.
-    options = []
-    for tokens in _sizes(unit, budget):
-        attention_s = per_pair * tokens * (start + tokens / 2)
-        seconds = fixed_s + attention_s + model.for_tokens(decodes.tokens + tokens)
-        work_s = attention_s + per_token * tokens
-        options.append((seconds, work_s, (everyone * seconds - slowed) / work_s))
+    options = [(s, work_s, (everyone * s - slowed) / work_s) for s, work_s in sizes]
     least = min([cost for _, _, cost in options])
 
     if not waiters.decodes:
@@ -76,12 +116,13 @@ def step_limit(
             usual_s = max(usual_s, min(efficient_s, _first_s(options, waiters.urgency(), 0.0)))
         if usual_s <= waiters.target_s:
             return Limit(usual_s)
-    least_s = max(small_s, efficient_s)
+    least_s, is_reachable = max(small_s, efficient_s), options[0][0] <= waiters.target_s
     if not (is_late := least_s > waiters.target_s and waiters.urgency() >= 1):
-        least_s = _shortest_s(options, _FOR_THE_TARGET * least, unit)
+        # A target that no step can keep is worth no more than any small step.
+        least_s = _shortest_s(options, _FOR_THE_TARGET * least, unit) if is_reachable else small_s
     if least_s <= waiters.target_s:
         return Limit((1 - MARGIN) * waiters.target_s)
-    if options[0][0] > waiters.target_s:
+    if not is_reachable:
         return Limit(least_s, Growth.UNREACHABLE)
     return Limit(least_s, Growth.WAIT if is_late else Growth.THROUGHPUT)
 
@@ -97,6 +138,8 @@ def size_chunk(model: StepTimeModel, chunk: Chunk, budget: int, work: Work, limi
     if work.decodes.requests:
         trusted = int(_RATIO**2 * max(model.largest_prefill, 4 * _LEAST_CHUNK))
         tokens = min(tokens, trusted - work.prefill_tokens)
+    if model.graphs.sizes and model.launch.is_due:
+        tokens = min(tokens, model.graphs.largest + _LEAST_CHUNK - work.tokens)
     # A step may run a little longer if that ends a prompt, and so saves it a whole step.
     stretched_s = limit.seconds * (1 if limit.is_firm else SAME)
     if tokens < chunk.left or tokens > _most_tokens(model, chunk, work, stretched_s):

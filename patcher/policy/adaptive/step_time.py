@@ -1,4 +1,8 @@
-"""Learns how long a step takes from the steps themselves."""
+"""Learns how long a step takes from the steps themselves.
+
+The device's time is a curve of the step's work. A step that is too large for every CUDA graph
+takes that or the launch time, whichever is longer.
+"""
 
 import math
 from bisect import bisect_right
@@ -11,7 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..log import logger
 from ..vllm_view.decodes import Decodes
+from ..vllm_view.graphs import Graphs
+from .launch import LaunchTime
 from .regression import fit
 
 # A token's price may rise at each of these, as when arithmetic outlasts reading the weights, or
@@ -31,6 +38,9 @@ _LEAST_WEIGHT = 0.03
 _RECENT_STEPS = 5
 # Times within this factor of each other count as the same.
 SAME = 1.1
+# A launch is worth a line in the log if a graph would make the step this many times as fast.
+_COSTLY_LAUNCH = 1.5
+_USUAL_LARGEST_GRAPH = 512
 _SIZES, _MOST_SAMPLES_OF_A_SIZE = 16, 64
 
 
@@ -70,13 +80,9 @@ class Work(NamedTuple):
         longest = mixed * decodes.longest
         return (1, mixed, self.chunks, self.pairs, decodes.context, longest, self.encoder_tokens)
 
-    def features(self) -> list[float]:
-        tokens = self.tokens
-        return [*self.terms(), *[max(0, min(tokens, high) - low) for low, high in _STRETCHES]]
-
 
 class Price(NamedTuple):
-    """What prompts cost in steps that take the whole budget, as stock's do."""
+    """What prompts cost the device in steps that take the whole budget, as stock's do."""
 
     per_token: float
     per_pair: float
@@ -90,8 +96,12 @@ _FIRST_GUESS = Price(25e-6, 1e-9)
 
 
 class StepTimeModel:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, graphs: Graphs) -> None:
         self.budget = budget
+        self.graphs = graphs
+        self.launch = LaunchTime()
+        self._measured_on = Work(Decodes())
+        self._has_advised = False
         self.largest_prefill = 0
         self.price = _FIRST_GUESS
         width = len(_DOUBTS)
@@ -108,7 +118,15 @@ class StepTimeModel:
         self._adopt(1.0)
 
     def predict(self, work: Work) -> float:
-        return self.besides_tokens(work) + self.for_tokens(work.tokens)
+        seconds = self.on_device(work)
+        return max(seconds, self.launch.seconds) if self.is_beyond_graphs(work) else seconds
+
+    def on_device(self, work: Work) -> float:
+        return self.besides_tokens(work) + self.for_tokens(self._padded(work))
+
+    def is_beyond_graphs(self, work: Work) -> bool:
+        """Where no step has a graph, all are launched alike, and the curve includes that."""
+        return bool(self.graphs.sizes) and not self.graphs.hold(work.tokens, work.chunks > 0)
 
     def besides_tokens(self, work: Work) -> float:
         return float(sum(map(mul, self._prices, work.terms())))
@@ -132,22 +150,79 @@ class StepTimeModel:
                 tokens = _root(per_pair, slope + per_pair * start, left)
                 if held + tokens <= high:
                     break
-        return tokens
+        if self.graphs.sizes and seconds + 1e-9 < self.launch.seconds:
+            tokens = min(tokens, self.graphs.largest - held)
+        # Half a token, so that rounding does not cost a step that just fits a whole size.
+        return min(tokens, self.graphs.round_down(held + tokens + 0.5) - held)
 
     def learn(self, steps: Sequence[Work], seconds: float) -> float:
         """Takes the time of these steps together. Returns what the model would have predicted."""
         predicted = sum(map(self.predict, steps))
         prefill_tokens = max([work.prefill_tokens for work in steps])
+        self.largest_prefill = max(self.largest_prefill, prefill_tokens)
+        if prefill_tokens:
+            self.launch.count_step()
+        if device_s := self._time_on_device(steps, seconds, predicted):
+            self._add_sample(steps, device_s, prefill_tokens)
+        return predicted
+
+    def measure_launch(self, work: Work, seconds: float) -> None:
+        if waited_for_the_host := seconds > SAME * self.on_device(work):
+            self._measured_on = work
+        self.launch.measure(seconds, waited_for_the_host)
+
+    def _advise_on_graphs(self) -> None:
+        """Once, when a step that a larger graph could hold spends most of its time on the host."""
+        if self._has_advised or not self.launch.seconds or self._prefill_samples < _HALF_LIFE:
+            return
+        size = min(self.budget, max(_USUAL_LARGEST_GRAPH, 2 * self.graphs.largest))
+        with_graph_s = self.on_device(Work(Decodes()).with_chunk(0, size))
+        # It may have been measured before the curve could tell the device's time from the host's.
+        if self.launch.seconds > _COSTLY_LAUNCH * max(
+            with_graph_s, self.on_device(self._measured_on)
+        ):
+            self._has_advised = True
+            logger.info(
+                "vllm-prefill: a step of over %d tokens has no CUDA graph, and takes at least "
+                "%.0f ms. With --max-cudagraph-capture-size %d, a step of that size would take "
+                "about %.0f ms. Larger graphs take memory from the KV cache.",
+                self.graphs.largest,
+                1000 * self.launch.seconds,
+                size,
+                1000 * with_graph_s,
+            )
+
+    def _time_on_device(self, steps: Sequence[Work], seconds: float, predicted: float) -> float:
+        """0 if the launch hid it. Fitting such steps would turn the jump into a ramp."""
+        if not (beyond := [self.on_device(work) for work in steps if self.is_beyond_graphs(work)]):
+            return seconds
+        launch_s = self.launch.seconds
+        if self.launch.is_due or (min(beyond) < launch_s and seconds <= SAME**2 * predicted):
+            return 0.0
+        if seconds <= SAME * launch_s and predicted > SAME**2 * seconds:
+            # The curve is too high, by an unknown amount. Lowered only as far as the launch time,
+            # it would keep every larger step from being tried.
+            return seconds / 2
+        return seconds
+
+    def _padded(self, work: Work) -> int:
+        return self.graphs.round_up(work.tokens) if work.chunks else work.tokens
+
+    def _features(self, work: Work) -> list[float]:
+        tokens = self._padded(work)
+        return [*work.terms(), *[max(0, min(tokens, high) - low) for low, high in _STRETCHES]]
+
+    def _add_sample(self, steps: Sequence[Work], seconds: float, prefill_tokens: int) -> None:
+        predicted = sum(map(self.on_device, steps))
         size = min(prefill_tokens.bit_length(), _SIZES - 1)
         place = size, self._counts[size] % _MOST_SAMPLES_OF_A_SIZE
-        features = map(sum, zip(*map(Work.features, steps), strict=True))
+        features = map(sum, zip(*map(self._features, steps), strict=True))
         self._rows[place] = [*features, seconds]
         self._prefill_samples += prefill_tokens > 0
         self._taken_at[place] = self._prefill_samples
         self._counts[size] += 1
         self._samples += 1
         self._times.append(seconds)
-        self.largest_prefill = max(self.largest_prefill, prefill_tokens)
         if prefill_tokens:
             self._recent.append((steps, seconds))
             self._ratios.append(self._pace * seconds / (predicted or seconds))
@@ -156,7 +231,6 @@ class StepTimeModel:
             self._refit()
         if len(self._ratios) == _RECENT_STEPS and (prefill_tokens or self._pace == 1):
             self._adopt(median(self._ratios))
-        return predicted
 
     def _forgets_old_pace(self) -> bool:
         """Rescales older samples when all steps have become slower, or faster, alike.
@@ -182,7 +256,8 @@ class StepTimeModel:
         self._fit = fit(sums[:-1, :-1] + doubts, sums[:-1, -1], self._fit)
         self._adopt(1.0)
         self._ratios.clear()
-        self._ratios.extend(took / sum(map(self.predict, steps)) for steps, took in self._recent)
+        self._ratios.extend(took / sum(map(self.on_device, steps)) for steps, took in self._recent)
+        self._advise_on_graphs()
 
     def _adopt(self, pace: float) -> None:
         """`pace` scales the fit to the last few steps."""
@@ -192,7 +267,7 @@ class StepTimeModel:
         rises = (s * (high - low) for s, (low, high) in zip(self._slopes, _STRETCHES, strict=True))
         # Never zero, so that a time can be divided by.
         self._heights = list(accumulate(rises, initial=1e-9))[:-1]
-        if self.largest_prefill:
+        if self._prefill_samples:
             whole = sum(self._prices[:3]) + self.for_tokens(self.budget)
             self.price = Price(whole / self.budget, self._prices[3])
 

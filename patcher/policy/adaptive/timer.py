@@ -33,8 +33,9 @@ class StepTimer:
         self._stages = stages
         # Each step's work and target.
         self._in_flight = InFlight[tuple[Work | None, float]]()
-        # The prefill tokens of the launch that held up the last output, and the sum's first.
-        self._last_launch = self._first_launch = 0
+        # The launch that held up the last output, and the one before the sum's first.
+        self._last_launch = self._first_launch = UNTIMED
+        self._last_gap_s = 0.0
         self._summed: list[Work] = []
         self._summed_seconds = 0.0
 
@@ -49,10 +50,12 @@ class StepTimer:
         (work, target_s), scheduled, seconds = timed
         seconds = min(seconds, (now - scheduled) / self._stages)
         launched = in_flight.steps[-1][2][0] if in_flight.steps else None
-        before = self._last_launch if scheduled <= last_done else 0
-        after = self._last_launch = launched.prefill_tokens if launched else 0
-        if work is None and launched and after:
-            work = Work(launched.decodes)
+        was_queued = scheduled <= last_done
+        before = self._last_launch if was_queued else UNTIMED
+        after = self._last_launch = launched or UNTIMED
+        earlier_s, self._last_gap_s = self._last_gap_s if was_queued else 0.0, seconds
+        if work is None and after.prefill_tokens:
+            work = Work(after.decodes)
         if work is UNTIMED:
             self._summed = []
             return
@@ -60,16 +63,26 @@ class StepTimer:
             return
         if work.decodes.requests and seconds > SAME * target_s:
             self.totals["steps_over_target"] += 1
-        if _are_alike(before, after):
+        model = self._model
+        if model.launch.is_due and model.is_beyond_graphs(work):
+            # Unless the next launch is as slow, this one's may have fallen to the step before.
+            is_in_a_run = model.is_beyond_graphs(after)
+            model.measure_launch(work, seconds if is_in_a_run else max(seconds, earlier_s))
+        if self._are_alike(before, after):
             self._learn([work], seconds)
             return
         if not self._summed or len(self._summed) == _MOST_STEPS_IN_A_SUM:
             self._summed, self._summed_seconds, self._first_launch = [], 0.0, before
         self._summed.append(work)
         self._summed_seconds += seconds
-        if _are_alike(self._first_launch, after):
+        if self._are_alike(self._first_launch, after):
             self._learn(self._summed, self._summed_seconds)
             self._summed = []
+
+    def _are_alike(self, launch: Work, other: Work) -> bool:
+        fewer, more = sorted((launch.prefill_tokens, other.prefill_tokens))
+        is_beyond = self._model.is_beyond_graphs
+        return fewer >= _ALIKE * more and is_beyond(launch) == is_beyond(other)
 
     def _learn(self, steps: list[Work], seconds: float) -> None:
         if seconds > 0 and any(work.tokens for work in steps):
@@ -110,7 +123,3 @@ class LockStepTimer(StepTimer):
             super().finish(*output)
         self._untimed = max(0, self._untimed - 1) if started or all_idle else self._ahead
         self._started, self._outputs = None, []
-
-
-def _are_alike(tokens: int, other: int) -> bool:
-    return min(tokens, other) >= _ALIKE * max(tokens, other)

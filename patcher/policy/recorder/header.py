@@ -7,6 +7,7 @@ from typing import Any
 
 from ..config import policy_name
 from ..knobs import off_values
+from ..vllm_view.graphs import Graphs
 from .layout import FORMAT, KIND
 
 SECRET_VARIABLE = "RECORD_TRACE_SECRET"
@@ -54,6 +55,7 @@ def describe(scheduler: Any, knobs: dict[str, object]) -> dict[str, Any]:
         "hybrid": bool(scheduler.need_mamba_block_aligned_split),
         "async_scheduling": bool(config.scheduler_config.async_scheduling),
         "scheduling_policy": config.scheduler_config.policy,
+        "graph_sizes": Graphs.of(config).sizes,
         "stock_defaults": [int(each) for each in defaults.split()] if defaults else None,
         "unmodelled": [name for name, is_on in unmodelled.items() if is_on],
         "knobs": knobs,

@@ -2,6 +2,7 @@
 
 A file is JSON lines: a header, then requests and runs of steps, whose times are microseconds.
 Format 2 added a trial's blocks and events, in seconds since 1970, and optional fields of a request.
+Format 3 added the sizes of the CUDA graphs to the header.
 """
 
 import math
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 KIND = "vllm-prefill recording"
-FORMAT = 2
+FORMAT = 3
 FILE_PATTERN = "recording-*.jsonl"
 ID_BYTES = 6
 FINEST_TOKENS = 64

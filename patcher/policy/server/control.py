@@ -13,6 +13,7 @@ from ..recorder.hooks import Recorder
 from ..slots import Slots
 from ..step.planner import Planner
 from ..step.policy import PrefillPolicy
+from ..vllm_view.graphs import Graphs
 from ..vllm_view.release import Release, Scheduler
 from .live import LiveProfile, Rejected
 from .outcomes import Outcomes
@@ -117,6 +118,7 @@ class PrefillControl:
     def _planner(self, release: Release, config: Config) -> Planner:
         if config.policy == "slots":
             return Slots(config)
-        self.model = self.model or StepTimeModel(config.max_num_batched_tokens)
+        graphs = Graphs.of(self._scheduler.vllm_config)
+        self.model = self.model or StepTimeModel(config.max_num_batched_tokens, graphs)
         self.model.budget = config.max_num_batched_tokens
         return adaptive_for(self._scheduler)(self._scheduler, release, config, self.model)

@@ -20,11 +20,13 @@ def fit_coefficients(
     token_us: float,
     optional: Mapping[str, float],
     ratios: Callable[[CostModel], Sequence[float] | Vector],
+    most_launch_ms: float = 0.0,
 ) -> tuple[float, CostModel]:
     """The loss and the model that bring the ratios of modelled to measured time nearest to 1.
 
     The fastest decode step and prefill give the coefficients' rough sizes, to which they are
     drawn where the data leave them open. `optional` has the sizes of those drawn to zero.
+    `most_launch_ms` is about the shortest step beyond the largest graph, or 0 if there was none.
     """
     required = {
         "step_overhead_ms": step_ms / 4,
@@ -33,7 +35,8 @@ def fit_coefficients(
         "per_attention_pair_ns": token_us / 25,
         "per_cached_token_ns": step_ms * 10,
     }
-    sizes = {**required, **optional}
+    launch = {"launch_ms": most_launch_ms} if most_launch_ms else {}
+    sizes = {**required, **optional, **launch}
     rest = np.log1p([name in required for name in sizes], dtype=float)
 
     def cost_at(point: Vector) -> CostModel:
@@ -45,7 +48,8 @@ def fit_coefficients(
     def residuals(point: Vector) -> Vector:
         return np.concatenate([np.log(ratios(cost_at(point))), _PULL * (np.log1p(point) - rest)])
 
-    starts = ([*start, *[0.1] * len(optional)] for start in _STARTS)
+    # A launch time that starts below every step would never show.
+    starts = ([*start, *[0.1] * len(optional), *[1] * len(launch)] for start in _STARTS)
     fits = [
         least_squares(
             residuals, start, bounds=(0, np.inf), loss="soft_l1", f_scale=OUTLIER, max_nfev=60

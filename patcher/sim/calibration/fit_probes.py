@@ -7,10 +7,14 @@ from statistics import median
 
 from patcher.client.probes import SMALLEST_BUDGET, Sample
 from patcher.engine.shape import ModelShape
+from patcher.launch.capture import USUAL_LARGEST_GRAPH
+from patcher.policy.vllm_view.graphs import Graphs
 from patcher.sim.calibration.coefficients import fit_coefficients
 from patcher.sim.cost import CostModel
 
 _CLEARLY_WORSE = 1.1
+# A server does not report its graphs, so these are taken for vLLM's usual ones.
+_GRAPHS = Graphs(tuple(range(1, USUAL_LARGEST_GRAPH + 1)), USUAL_LARGEST_GRAPH)
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,11 @@ def predict(cost: CostModel, sample: Sample, shape: ModelShape, budget: int) -> 
     latency = cost.request_latency_ms / 1e3
     if sample.kind == "prefill":
         chunks = _chunks(sample.prompt, budget, shape)
-        return latency + sum(cost.step_seconds([new], [old]) for new, old in chunks)
+        return latency + sum(cost.whole_step_seconds([new], [old], _GRAPHS) for new, old in chunks)
     chunks = _chunks(sample.prompt, budget - 1, shape)
-    steps = [cost.step_seconds([1, new], [sample.context, old]) for new, old in chunks]
+    steps = [
+        cost.whole_step_seconds([1, new], [sample.context, old], _GRAPHS) for new, old in chunks
+    ]
     if sample.kind == "stall":
         return max(steps)
     # The prompt first waits out the decode steps that are under way or already planned.
@@ -77,9 +83,11 @@ def _fit(samples: Sequence[Sample], shape: ModelShape, budget: int) -> tuple[flo
     token_us = 1e6 * min(s.seconds / s.prompt for s in samples if s.kind == "prefill")
     # Probes are token ids, and so show nothing of the tokenizer's time.
     optional = {"mixed_step_per_context_token_ns": 100 * step_ms, "request_latency_ms": step_ms}
+    beyond = [s.seconds for s in samples if s.kind == "prefill" and s.prompt > _GRAPHS.largest]
     return fit_coefficients(
         step_ms,
         token_us,
         optional,
         lambda cost: [predict(cost, sample, shape, budget) / sample.seconds for sample in samples],
+        1e3 * min(beyond, default=0) * (budget > _GRAPHS.largest),
     )

@@ -7,10 +7,11 @@ from statistics import median
 
 from patcher.errors import UserError
 from patcher.extras import needs_analysis_extra
+from patcher.policy.vllm_view.graphs import Graphs
 from patcher.sim.calibration.coefficients import fit_coefficients
 from patcher.sim.calibration.search import Vector
 from patcher.sim.cost import CostModel
-from patcher.workload.recording_files import Recording, Row, Step
+from patcher.workload.recording_files import Header, Recording, Row, Step
 
 with needs_analysis_extra("fitting a cost model"):
     import numpy as np
@@ -40,24 +41,38 @@ def fit_steps(recording: Recording) -> tuple[CostModel, dict[str, float]]:
     rng = random.Random(0)
     kinds = {k: rng.sample(v, min(len(v), _MOST_SPANS)) for k, v in kinds.items() if v}
     spans = [span for each in kinds.values() for span in each]
+    graphs = recorded_graphs(recording.latest)
     shapes = [[_shape(step) for step in span] for span in spans]
     measured = np.array([_measured(span) for span in spans])
 
     def ratios(cost: CostModel) -> Vector:
-        modelled = [sum(cost.step_seconds(*shape) for shape in span) for span in shapes]
+        modelled = [
+            sum(cost.whole_step_seconds(*shape, graphs) for shape in span) for span in shapes
+        ]
         return np.asarray(modelled / measured)
 
     step_ms = 1e3 * float(np.quantile(measured / [len(span) for span in spans], 0.1))
     tokens = [sum(sum(new) for new, _ in span) for span in shapes]
     token_us = 1e6 * float(np.quantile((measured / tokens)[: len(kinds["prefill"])], 0.1))
     optional = {"mixed_step_per_context_token_ns": 100 * step_ms, "per_request_us": 50 * step_ms}
-    _, cost = fit_coefficients(step_ms, token_us, optional, ratios)
+    beyond_graphs_ms = [
+        1e3 * seconds / count
+        for span, seconds in zip(shapes, measured, strict=True)
+        if graphs.sizes and (count := sum(sum(new) > graphs.largest for new, _ in span))
+    ]
+    launch_ms = float(np.quantile(beyond_graphs_ms, 0.1)) if beyond_graphs_ms else 0.0
+    _, cost = fit_coefficients(step_ms, token_us, optional, ratios, launch_ms)
     # That fit finds the typical step, but a queue is made of the mean one.
     usual = ratios(cost) > 1 / _WARMING_UP
     cost = cost.scaled(float(measured[usual].sum() / (ratios(cost) * measured)[usual].sum()))
     errors = iter(abs(ratios(cost) - 1).tolist())
     by_kind = {kind: median([next(errors) for _ in each]) for kind, each in kinds.items()}
     return _with_front_end(cost, [row for _, row in recording.requests]), by_kind
+
+
+def recorded_graphs(header: Header) -> Graphs:
+    sizes = tuple(sorted(header.graph_sizes or ()))
+    return Graphs(sizes, max(sizes, default=0))
 
 
 def _spans(run: Iterable[Step]) -> Iterator[Span]:

@@ -1,20 +1,23 @@
 """The server that wrote a recording, as the simulator needs it."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from patcher.engine.shape import ModelShape
 from patcher.errors import UserError
 from patcher.knobs.resolve import resolve
 from patcher.knobs.settings import Settings
-from patcher.knobs.table import BUDGET, KV_OFFLOAD, SEQUENCES
+from patcher.knobs.table import BUDGET, CAPTURE_SIZE, KV_OFFLOAD, SEQUENCES
+from patcher.launch.capture import largest_graph
 from patcher.rewrite.install import find_install
 from patcher.rewrite.releases import TESTED_RELEASES
 from patcher.sim.calibration.fit_steps import fit_steps
 from patcher.sim.calibration.reach import describe_measurements
-from patcher.sim.cost import Machine
+from patcher.sim.cost import DefaultGraphs, Machine
 from patcher.sim.cost_file import CostFile
 from patcher.workload.recording_files import Header, Recording
+
+_WIDEST_USUAL_GAP = 16  # tokens between two graphs
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,20 @@ class RecordedServer:
                 if k in (BUDGET.name, SEQUENCES.name, KV_OFFLOAD.name)
             }
         defaults = dict(zip((BUDGET.name, SEQUENCES.name), self.stock_defaults, strict=True))
-        return resolve({k: v for k, v in knobs.items() if v != defaults.get(k)}, {})
+        chosen = {k: v for k, v in knobs.items() if v != defaults.get(k)}
+        if self._default_graphs is DefaultGraphs.BY_SEQUENCES and self.header.graph_sizes:
+            largest, sizes = max(self.header.graph_sizes), defaults | knobs
+            if largest != largest_graph(int(sizes[SEQUENCES.name]), int(sizes[BUDGET.name])):
+                chosen[CAPTURE_SIZE.name] = largest
+        return resolve(chosen, {})
+
+    @property
+    def _default_graphs(self) -> DefaultGraphs:
+        sizes = self.header.graph_sizes
+        if sizes == ():
+            return DefaultGraphs.NONE
+        is_coarse = any(above - below > _WIDEST_USUAL_GAP for below, above in pairwise(sizes or ()))
+        return DefaultGraphs.COARSE_GRID if is_coarse else DefaultGraphs.BY_SEQUENCES
 
     @property
     def engine_options(self) -> dict[str, object]:
@@ -80,6 +96,7 @@ class RecordedServer:
             shape,
             *self.stock_defaults,
             kv_bytes_per_token=header.kv_bytes_per_token,  # A file that says 0 is not loaded.
+            default_graphs=self._default_graphs,
         )
         steps = [step for _, run in self.recording.step_runs for step in run]
         longest = max(new + old for step in steps for new, old in step.chunks)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from patcher.errors import UserError
+from patcher.sim.cost import DefaultGraphs
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Gpu:
         if self.memory_gib >= 70 and "a100" not in self.name:
             return 8192, 1024
         return 2048, 256
+
+    def graphs_in(self, vllm: str) -> DefaultGraphs:
+        is_coarse = self.generation == "blackwell" and is_at_least(vllm, "0.36")
+        return DefaultGraphs.COARSE_GRID if is_coarse else DefaultGraphs.BY_SEQUENCES
 
 
 def is_at_least(vllm: str, release: str) -> bool:

@@ -20,6 +20,7 @@ from patcher.sim.estimate.weights import Part, count_weights
 _ATTENTION_EFFICIENCY = 0.5
 _HOST_LINK_EFFICIENCY = 0.8
 _ACTIVATIONS_GIB = 1.5
+_LAUNCH_MS_PER_LAYER = 30 / 64  # Attention and MLP count apart. As assumed for `reference`.
 _MARGIN_GIB = 2  # CUDA graphs, and what vLLM keeps back when it may take all the memory.
 
 _GIB = 2**30
@@ -57,6 +58,7 @@ def estimate_machine(config: ModelConfig, deployment: Deployment) -> Machine:
         *gpu.defaults_in(deployment.vllm),
         kv_bytes_per_token=ceil(count * estimate.kv_bytes),
         host_link_gb_per_s=round(count * gpu.host_gb_s * _HOST_LINK_EFFICIENCY, 1),
+        default_graphs=gpu.graphs_in(deployment.vllm),
     )
 
 
@@ -133,6 +135,7 @@ class Estimate:
             per_request_us=reached.sampling_us + request_bytes / bytes_per_s * 1e6,
             expert_read_ms=expert_bytes / bytes_per_s * 1e3,
             expert_read_per_token_us=reached_bytes / bytes_per_s * 1e6,
+            launch_ms=kinds.total() * _LAUNCH_MS_PER_LAYER,
         )
 
     def shape(self) -> ModelShape:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import log2
 
 from patcher.errors import UserError
-from patcher.knobs.table import BUDGET, CAPTURE_SIZE, KV_OFFLOAD
+from patcher.knobs.table import BUDGET, KV_OFFLOAD
 from patcher.sim.tuning.candidate import STOCK_DEFAULTS, Candidate
 from patcher.sim.tuning.choice import SLOWDOWNS, SURVIVES_WITHIN, ranked
 from patcher.sim.tuning.climber import Climber
@@ -48,7 +48,6 @@ class Search:
         baselines = [STOCK_DEFAULTS]
         if self.current:
             values = {k: s.value for k, s in self.current.settings.by_knob.items()}
-            values.pop(CAPTURE_SIZE, None)
             baselines += [self.current, Candidate.explicit(values, self.current.flags)]
         stock, *_ = await asyncio.gather(*map(self.trials.run, baselines))
         if stock is None:
@@ -90,7 +89,6 @@ class Search:
         return (
             candidate not in self.trials.refused
             and all(setting.explicit for setting in settings.by_knob.values())
-            and not settings.get(CAPTURE_SIZE)  # vLLM's own follows the sequences
             and (tier == own_tier if most_gib is None else float(tier or 0) <= most_gib)
             and not (shape.hybrid and int(settings.value(BUDGET) or 0) % shape.block_size)
         )

@@ -7,6 +7,7 @@ from math import inf
 from patcher.knobs.settings import Settings
 from patcher.knobs.table import (
     BUDGET,
+    CAPTURE_SIZE,
     KV_OFFLOAD,
     LONG_SLOTS,
     LONG_THRESHOLD,
@@ -19,7 +20,9 @@ from patcher.knobs.table import (
     Knob,
 )
 from patcher.knobs.vllm_flags import CACHE_WINDOW, FAIR_THRESHOLD, PREFILL_HOLD, Switch
+from patcher.launch.capture import USUAL_LARGEST_GRAPH, largest_graph
 from patcher.policy.values import Value
+from patcher.sim.cost import DefaultGraphs
 from patcher.sim.estimate.gpus import is_at_least
 from patcher.sim.tuning.candidate import Candidate
 from patcher.sim.tuning.trials import Problem
@@ -45,6 +48,8 @@ class Family:
     starts: list[dict[Axis, float]]
     defaults: Mapping[Axis, float]  # What is the same as unset, where that is not 0.
     fixed: Mapping[Knob, Value] = field(default_factory=dict)
+    # The budget, where the largest CUDA graph follows the sequences. None on other devices.
+    usual_budget: int | None = None
 
     def seeds(self) -> list[Position]:
         return list(dict.fromkeys(map(self.nearest, self.starts)))
@@ -78,8 +83,18 @@ class Family:
         chosen = {axis: rung for axis, rung in rungs.items() if rung != self.defaults.get(axis, 0)}
         policy: dict[Knob, Value] = {} if self.policy == "stock" else {POLICY: self.policy}
         knobs = {axis: rung for axis, rung in chosen.items() if isinstance(axis, Knob)}
+        if self._would_lose_graphs(rungs):
+            knobs[CAPTURE_SIZE] = USUAL_LARGEST_GRAPH
         flags = dict(flag for axis in chosen if isinstance(axis, Switch) for flag in axis.flags)
         return Candidate.explicit({**policy, **self.fixed, **knobs}, flags)
+
+    def _would_lose_graphs(self, rungs: Mapping[Axis, float]) -> bool:
+        """Keeping them takes no more memory than stock's defaults do, so it is not searched."""
+        if self.usual_budget is None:
+            return False
+        budget = int(rungs.get(BUDGET, self.usual_budget))
+        kept, usual = (int(each[SEQUENCES]) for each in (rungs, self.defaults))
+        return largest_graph(kept, budget) < largest_graph(usual, budget)
 
     def searching(self, axis: Axis, ladder: list[float], start: float) -> "Family":
         """It is tried first, as its few rungs cost little."""
@@ -138,7 +153,8 @@ def _batching_families(problem: Problem) -> list[Family]:
         # Few sequences trade TTFT for TPOT, an optimum that no climb from many would find.
         starts = [shape | {SEQUENCES: count} for count in (most, 32, 4) for shape in shapes]
         defaults: dict[Axis, float] = {SEQUENCES: most, BUDGET: usual, LONG_THRESHOLD: inf}
-        return Family(policy, {SEQUENCES: counts, **ladders}, starts, defaults)
+        budget = usual if machine.default_graphs is DefaultGraphs.BY_SEQUENCES else None
+        return Family(policy, {SEQUENCES: counts, **ladders}, starts, defaults, usual_budget=budget)
 
     return [
         family(

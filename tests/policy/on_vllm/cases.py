@@ -4,7 +4,8 @@ import random
 from dataclasses import replace
 
 from benchmarks.regret.bound import STOCK_BUDGET, Pair, beside_stock
-from patcher.sim.cost import REFERENCE
+from benchmarks.regret.draws import UNEVEN
+from patcher.sim.cost import SMOOTH
 from patcher.sim.effects import Effects
 from patcher.workload import Request, Trace, load_trace
 from patcher.workload.prefix_tree import ROOT, PrefixTree
@@ -42,11 +43,11 @@ class Traffic:
 
 
 def machine(effects=None, shape=None, **cost):
-    """The reference machine, with these changes."""
-    shape = replace(REFERENCE.shape, **shape or {})
+    """The reference machine with no launch time, and with these changes."""
+    shape = replace(SMOOTH.shape, **shape or {})
     shape = replace(shape, max_model_len=min(shape.max_model_len, shape.kv_tokens))
     return replace(
-        REFERENCE, cost=replace(REFERENCE.cost, **cost), shape=shape, effects=effects or Effects()
+        SMOOTH, cost=replace(SMOOTH.cost, **cost), shape=shape, effects=effects or Effects()
     )
 
 
@@ -82,7 +83,7 @@ def full_seats(clients=38, sequences=32, requests=500):
         if number == 2 * clients:
             traffic.add("long", 0, 16_000, 10)
         traffic.add(f"chat {number}", 0, (500, 1500), (40, 120))
-    return beside_stock(traffic.trace(clients), REFERENCE, max_num_seqs=sequences)
+    return beside_stock(traffic.trace(clients), SMOOTH, max_num_seqs=sequences)
 
 
 def hybrid_turns(profile="adaptive", **arguments):
@@ -135,19 +136,19 @@ def nobody_decoding():
     opening = traffic.add("opening", 4, 8000, 20)
     traffic.add("long", 10, 120_000, 10)
     traffic.add("turn", 16, 8200, 10, continues=opening)
-    return beside_stock(traffic.trace(), REFERENCE)
+    return beside_stock(traffic.trace(), SMOOTH)
 
 
 def lock_step(ranks=8, seconds=8):
     traffic = Traffic()
     traffic.chat(1.5 * ranks, 0, seconds, (1000, 16_000), (50, 150))
     return Pair(
-        *(replace(job, lock_step_ranks=ranks) for job in beside_stock(traffic.trace(), REFERENCE))
+        *(replace(job, lock_step_ranks=ranks) for job in beside_stock(traffic.trace(), SMOOTH))
     )
 
 
 def late_output(launch_ms, requests=100):
-    slow = machine(Effects(launch_over_tokens=512, launch_ms=launch_ms))
+    slow = machine(Effects(blocking_over_tokens=512, blocking_ms=launch_ms))
     return beside_stock(load_trace("mixed").select(0, requests), slow, async_scheduling=True)
 
 
@@ -206,3 +207,28 @@ def loose_target(target_ms, prompts=50):
         traffic.add(f"short {number}", number / 4, 200, 100)
     traffic.add("patient", 5.1, 100_000, 10, target_ttft_ms=3_600_000)
     return _reported(traffic, target_ms)
+
+
+def steep_jump(target_ms, seconds=0):
+    """Four GB200s in vllm 56975. With no seconds of traffic, one decode and one prompt."""
+    traffic = Traffic()
+    if seconds:
+        traffic.chat(5, 0, seconds, *CHAT)
+        for at_s in range(2, 2 * seconds, 5):
+            traffic.add(f"long {at_s}", at_s / 2, (16_000, 60_000), 10)
+    else:
+        traffic.add("decode", 0, 100, 600)
+        traffic.add("long", 1, 40_000, 10)
+    costs = {"step_overhead_ms": 12, "weight_read_ms": 0, "per_token_us": 19.6, "launch_ms": 177}
+    attention = {"per_attention_pair_ns": 0, "per_cached_token_ns": 0}
+    steep = machine(Effects(per_chunk_ms=12), {"block_size": 128}, **costs, **attention)
+    arguments = {"max_num_batched_tokens": 16_384, "async_scheduling": False}
+    return beside_stock(traffic.trace(), steep, target_itl_ms=target_ms, **arguments)
+
+
+def decodes_above_the_target(seed, seconds=60):
+    traffic = Traffic(seed)
+    traffic.chat(1.2, 0, seconds, (7000, 8000), (50, 250))
+    large = machine(UNEVEN, {"block_size": 128}, weight_read_ms=53, per_token_us=62, launch_ms=30)
+    stock, ours = beside_stock(traffic.trace(), large, target_itl_ms=50, async_scheduling=True)
+    return Pair(stock, replace(ours, arguments=ours.arguments | {"max_num_batched_tokens": 16_384}))

@@ -10,7 +10,7 @@ from vllm.v1.request import RequestStatus
 from patcher.engine.core import Engine, build_config
 from patcher.engine.shape import ModelShape, model_folder
 from patcher.sim.clock import Clock
-from patcher.sim.cost import REFERENCE
+from patcher.sim.cost import SMOOTH
 
 DENSE = ModelShape(max_model_len=131_072, kv_tokens=200_000)
 HYBRID = replace(DENSE, hybrid=True, block_size=1072)
@@ -60,8 +60,8 @@ class Server(Engine):
         self.requests = {}
         self.generated = Counter()
         self.finished = []
-        # Set `clock.effects` for a floor, slow launches or an image encoder's time.
-        self.clock = Clock(REFERENCE.cost)
+        # Set `clock.effects` for a floor, pauses or an image encoder's time.
+        self.clock = Clock(SMOOTH.cost)
         self.clock.attach(self.scheduler)
         self.durations = []
 

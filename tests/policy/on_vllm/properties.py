@@ -6,6 +6,7 @@ from unittest import mock
 from vllm._prefill.server.live_file import LiveFile
 
 from .adaptive_referee import AdaptiveReferee
+from .graph_referee import GraphReferee
 from .referee import Referee
 from .slots_referee import SlotsReferee
 
@@ -16,6 +17,10 @@ def slots_rules(scenario, tally):
 
 def adaptive_rules(scenario, tally):
     AdaptiveReferee(scenario, scenario.server(**scenario.knobs("adaptive")), tally).judge()
+
+
+def graph_rules(scenario, tally):
+    GraphReferee(scenario, scenario.server(**scenario.knobs("adaptive")), tally).judge()
 
 
 def shared_rules(scenario, tally):

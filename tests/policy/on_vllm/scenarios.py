@@ -1,10 +1,13 @@
 """Random servers and traffic. Each follows from a seed alone, whatever the source says."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from unittest import mock
 
+from patcher.engine.core import graph_arguments
 from patcher.engine.shape import ModelShape
-from patcher.sim.cost import REFERENCE
+from patcher.sim.cost import SMOOTH
+from patcher.sim.effects import Effects
 
 from .harness import Server, adaptive, eagle, slots
 
@@ -70,10 +73,15 @@ class Scenario:
     shed_late: bool = False
     changes: tuple[Change, ...] = ()
     tenant_weights: str | None = None
+    # A GPU: its largest CUDA graph, in tokens, the launch time beyond it, and its first pauses.
+    largest_graph: int = 0
+    launch_ms: float = 0
+    compile_s: float = 0
+    has_workers: bool = False
 
     @property
     def cost(self):
-        return REFERENCE.cost.scaled(self.slowdown)
+        return replace(SMOOTH.cost.scaled(self.slowdown), launch_ms=self.launch_ms)
 
     def knobs(self, policy):
         if policy == "slots":
@@ -112,8 +120,12 @@ class Scenario:
             defaults["kv_offloading_size"] = self.tier_tokens / TOKENS_PER_GIB
         if self.pooling:
             defaults |= {"runner": "pooling", "convert": "embed"}
+        if self.largest_graph:
+            defaults |= graph_arguments() | {"max_cudagraph_capture_size": self.largest_graph}
         server = self._build(defaults | arguments)
         server.cost = self.cost
+        if self.largest_graph:
+            server.clock.effects = Effects(compile_s=self.compile_s, has_workers=self.has_workers)
         if self.encoder_tokens:
             server.give_encoder(self.encoder_tokens)
         return server
@@ -302,10 +314,10 @@ def with_images(rng):
     )
 
 
-def timed(rng):
+def timed(rng, slowdowns=(3, 10, 30)):
     """A slow machine under a stream of short prompts and a few long ones, so that time binds."""
-    slowdown, by_priority = rng.choice([3, 10, 30]), rng.random() < 0.25
-    cost, load = REFERENCE.cost.scaled(slowdown), rng.choice([0.3, 0.6, 0.8, 0.95])
+    slowdown, by_priority = rng.choice(slowdowns), rng.random() < 0.25
+    cost, load = SMOOTH.cost.scaled(slowdown), rng.choice([0.3, 0.6, 0.8, 0.95])
     count, usual = 60, rng.choice([400, 1000])
     longs = rng.sample(range(8, 30), rng.randint(1, 3))
     arrivals, now = [], 0.0
@@ -327,6 +339,28 @@ def timed(rng):
         by_priority=by_priority,
         overlapped=rng.random() < 0.5,
     )
+
+
+def on_a_gpu(rng, draw):
+    scenario = draw(rng)
+    return replace(
+        scenario,
+        largest_graph=rng.choice([128, 512] if scenario.budget > 512 else [32, 64]),
+        launch_ms=rng.uniform(8, 60),
+        compile_s=rng.choice([0, 0, 3]),
+        has_workers=rng.random() < 0.3,
+        overlapped=rng.random() < 0.85,
+    )
+
+
+def crowded_on_a_gpu(rng):
+    return on_a_gpu(rng, rng.choice([crowded, with_a_drafter, with_classes, with_images]))
+
+
+def timed_on_a_gpu(rng):
+    """Small and fast models too, and no target half of the time."""
+    scenario = on_a_gpu(rng, partial(timed, slowdowns=(0.2, 0.2, 1, 3)))
+    return replace(scenario, target_ms=rng.choice([None, scenario.target_ms]))
 
 
 def _sessions(rng, count, by_priority, pause_s):

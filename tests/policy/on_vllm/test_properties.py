@@ -32,6 +32,8 @@ def seeds(pytestconfig):
         (properties.adaptive_rules, scenarios.with_a_flood, 3),
         (properties.shared_rules, scenarios.with_a_host_tier, 10),
         (properties.shared_rules, scenarios.with_images, 10),
+        (properties.shared_rules, scenarios.crowded_on_a_gpu, 10),
+        (properties.graph_rules, scenarios.timed_on_a_gpu, 8),
         (properties.holding_rules, scenarios.with_holding, 5),
         (properties.adaptive_rules, scenarios.with_classes, 20),
         (properties.adaptive_rules, scenarios.timed_with_classes, 3),
