@@ -1,5 +1,6 @@
 """Profiles: YAML files of default knob values, shipped by name or given by path."""
 
+import codecs
 from pathlib import Path
 
 from patcher.errors import UserError
@@ -11,6 +12,7 @@ from patcher.yaml_file import read_nodes
 FORMAT = profile_text.FORMAT
 STOCK = "stock"
 VARIABLE = "PROFILE"
+_BLANK = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
 
 
 def shipped_profiles() -> dict[str, Path]:
@@ -21,7 +23,11 @@ def shipped_profiles() -> dict[str, Path]:
 
 
 def load_profile(name_or_path: str) -> dict[Knob, Value]:
-    values = read_profile(_find(name_or_path), f"{VARIABLE} {name_or_path}")
+    values = read_profile(path := _find(name_or_path), f"{VARIABLE} {name_or_path}")
+    if not values and not path.read_bytes().strip(_BLANK):
+        raise UserError(
+            f"{VARIABLE} {name_or_path} is empty; fill it in, or set {VARIABLE}={STOCK}"
+        )
     if TRIAL in values:
         raise UserError(
             f"{VARIABLE} {name_or_path} sets {TRIAL.name}, which only a live profile may; "

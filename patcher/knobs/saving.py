@@ -78,7 +78,7 @@ def check_savable(path: Path, *, overwrite: bool, kubernetes: str | None = None)
         EnvFile(path)
     elif path.exists():
         try:
-            profiles.load_profile(str(path))
+            profiles.read_profile(path, str(path))
         except UserError as error:
             raise UserError(f"{path} is not a profile, so it is not replaced: {error}") from None
 

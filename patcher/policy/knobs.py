@@ -130,6 +130,8 @@ TRIAL = Knob(
     "float | None",
     vllm_name="prefill_trial_minutes",
 )
+# No change of policy may drop these unasked.
+CLIENTS_RELY_ON = ("tenant_header", "shed_late")
 # What a live profile may hold. A trial is no setting, so it is never tuned, saved or shipped.
 LIVE_KNOBS = (*KNOBS, TRIAL)
 # What the patch adds beside a profile's knobs.

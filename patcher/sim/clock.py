@@ -9,7 +9,7 @@ step ends before its own launch does.
 from collections import deque
 from collections.abc import Sequence
 from copy import copy
-from math import ceil
+from math import ceil, exp
 from operator import add
 from random import Random
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,7 +40,7 @@ class Clock:
         self._ends: deque[float] = deque()  # of the steps in flight
         self._launched = 0.0  # when the last launch ended
         self._compiled: set[str] = set()
-        self._random = Random(0)
+        self._random, self._luck = Random(0), 0.0  # of the next step, in standard deviations
 
     def attach(self, scheduler: Any) -> None:
         """Takes the scheduler's graphs, and has its policy, if it reads a clock, read this one."""
@@ -101,6 +101,8 @@ class Clock:
     def _begin(self, step: _Step) -> None:
         self._ends.append(step.end)
         self._launched, self.now = step.launched, step.thread_is_free
+        if self.effects.noise:
+            self._luck = self._random.gauss()
 
     def _launch_seconds(self, batch: "Batch") -> float:
         if not batch.tokens:
@@ -123,8 +125,7 @@ class Clock:
             tile = effects.tile_tokens if padded > _MOST_IN_SMALL_TILES else _SMALL_TILE
             padded = ceil(padded / tile) * tile
         seconds = self.cost.step_seconds(batch.tokens.values(), batch.context, padded)
-        if effects.noise:
-            seconds *= self._random.lognormvariate(0, effects.noise)
+        seconds *= exp(effects.noise * self._luck)
         if batch.total > len(batch.tokens):
             chunks = sum(tokens > 1 for tokens in batch.tokens.values())
             seconds += effects.per_chunk_ms * chunks / 1e3

@@ -7,7 +7,7 @@ from typing import Any
 
 from patcher.files import write_lines
 from patcher.workload.prefix_tree import ROOT, PrefixTree
-from patcher.workload.readers.fields import RowError, duration, integer, show, token_count
+from patcher.workload.readers.fields import RowError, duration, flag, integer, show, token_count
 from patcher.workload.readers.json_rows import Row
 from patcher.workload.readers.lines import Lines
 from patcher.workload.readers.rows import RowCollector, labels
@@ -75,7 +75,7 @@ def read(name: str, header: Row, rows: Iterable[Row], lines: Lines) -> Trace:
     turns: dict[tuple[str, str], int] = {}
     for row in rows:
         extras = labels(row)
-        if row.get("prompt_logprobs") is True:
+        if flag(row, "prompt_logprobs"):
             extras["prompt_logprobs"] = True
         if row.get("after"):
             after = _earlier_turns(row["after"], extras.get("session", ""), turns)
@@ -95,8 +95,8 @@ def read(name: str, header: Row, rows: Iterable[Row], lines: Lines) -> Trace:
         KIND,
         tree,
         block_tokens=block_tokens,
-        synthetic=header.get("synthetic") is True,
-        estimated=header.get("estimated") is True,
+        synthetic=flag(header, "synthetic"),
+        estimated=flag(header, "estimated"),
     )
 
 

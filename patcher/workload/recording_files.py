@@ -100,6 +100,11 @@ class _Version(msgspec.Struct):
     format: int
 
 
+class _NewerFormat(Exception):
+    pass
+
+
+_DAMAGE = (msgspec.DecodeError, RowError, RecursionError, UnicodeError)
 _Record = Row | _StepRun | Block | Event
 # A line's kind, by a key that only it has. No string's text can look like a key.
 _KINDS: dict[str, type[_Record]] = {'"steps":': _StepRun, '"gaps":': Block, '"trial":': Event}
@@ -165,22 +170,31 @@ def prefix_ids(header: Header, row: Row) -> dict[int, bytes]:
 
 
 def _records(file: Path, notes: list[str]) -> Iterator[tuple[Header, _Record]]:
-    """A file that has lost its start or its end costs only what it lost."""
+    """A file that has lost its start, its end or a line costs only what it lost."""
     lines, header, orphans = Lines(file), None, 0
+    damaged: list[str] = []
     try:
         with closing(lines.read()) as text:
             # A server that was killed, or is still writing, leaves its last line unended.
             for line in (each for each in text if each.endswith("\n") and each.strip()):
-                if '"kind":' in line:
-                    header = _header(line)
-                elif header := header or (None if orphans else _header_of_a_copy(file)):
-                    yield header, _record(line, header)
-                else:
-                    orphans += 1
+                try:
+                    if '"kind":' in line:
+                        header = None  # If this one is damaged, the last does not stand for it.
+                        header = _header(line)
+                    elif header := header or (None if orphans else _header_of_a_copy(file)):
+                        yield header, _record(line, header)
+                    else:
+                        orphans += 1
+                except _DAMAGE as error:
+                    damaged.append(f"line {lines.number}: {error}")
+    except _NewerFormat as error:
+        raise UserError(f"{file}, line {lines.number}: {error}") from error
+    except RowError as error:
+        notes.append(f"{file}, line {lines.number}: {error}; the rest of the file is left out")
     except UserError as error:
         notes.append(str(error))
-    except (msgspec.DecodeError, RowError, RecursionError, UnicodeError) as error:
-        raise UserError(f"{file}, line {lines.number}: {error}") from error
+    if damaged:
+        notes.append(f"{file}, {damaged[0]}; damaged lines left out: {len(damaged):,}")
     if orphans:
         notes.append(f"{file} has lost its header, so lines are left out: {orphans:,}")
 
@@ -188,7 +202,7 @@ def _records(file: Path, notes: list[str]) -> Iterator[tuple[Header, _Record]]:
 def _header_of_a_copy(file: Path) -> Header | None:
     """After logrotate's `copytruncate`, it is in the copy."""
     for copy in file.parent.glob(f"{glob.escape(file.name.partition('.')[0])}.jsonl*"):
-        with suppress(UserError), closing(Lines(copy).read()) as text:
+        with suppress(UserError, *_DAMAGE), closing(Lines(copy).read()) as text:
             if '"kind":' in (line := next(text, "")) and line.endswith("\n"):
                 return _header(line)
     return None
@@ -196,7 +210,7 @@ def _header_of_a_copy(file: Path) -> Header | None:
 
 def _header(line: str) -> Header:
     if not 1 <= (version := msgspec.json.decode(line, type=_Version).format) <= FORMAT:
-        raise RowError(f"this release reads recordings up to format {FORMAT}, not {version}")
+        raise _NewerFormat(f"this release reads recordings up to format {FORMAT}, not {version}")
     return msgspec.json.decode(line, type=Header)
 
 

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from patcher.policy.vllm_view.graphs import Graphs
 from tests.client.conftest import open_stream, token
+
+GRAPHS = Graphs((1, 2, 4, *range(8, 513, 8)), 512)
 
 
 class _SkippingSelector(selectors.DefaultSelector):
@@ -114,7 +117,9 @@ class ModelledServer:
                 self._has_work.clear()
                 await self._has_work.wait()
                 continue
-            seconds = self.cost.step_seconds(step.values(), [each.computed for each in step])
+            seconds = self.cost.whole_step_seconds(
+                list(step.values()), [each.computed for each in step], GRAPHS
+            )
             await asyncio.sleep(seconds * self.noise())
             for sequence, tokens in step.items():
                 sequence.computed += tokens

@@ -8,7 +8,7 @@ import pytest
 from patcher.cli.main import main
 from patcher.sim.cost import REFERENCE, CostModel
 from patcher.sim.cost_file import load_cost_file
-from tests.client.modelled_server import ModelledServer
+from tests.client.modelled_server import GRAPHS, ModelledServer
 
 GPU = replace(REFERENCE.cost, request_latency_ms=4)
 GPU_WITH_SLOW_MIXING = replace(GPU, mixed_step_per_context_token_ns=700)
@@ -51,7 +51,7 @@ def test_probes_recover_the_cost_model_and_the_budget(calibrate, tmp_path, cost,
     assert document["shape"] == shape
     assert load_cost_file(tmp_path / "cost.yaml").as_document() == document
     assert server.elapsed_s <= 120
-    assert len({tuple(prompt[:16]) for prompt in server.prompts}) == len(server.prompts) <= 187
+    assert len({tuple(prompt[:16]) for prompt in server.prompts}) == len(server.prompts) <= 190
 
 
 def test_noisy_steps_and_a_given_budget(calibrate):
@@ -121,3 +121,12 @@ def test_an_existing_file_is_refused_before_any_probe(calibrate, tmp_path):
     code, _, error = calibrate(server, "-o", tmp_path / "cost.yaml")
     assert (code, server.prompts, (tmp_path / "cost.yaml").read_text()) == (2, [], "mine")
     assert "--force" in error
+
+
+@pytest.mark.parametrize("launch_ms", [0, 40])
+def test_probes_find_the_launch_time(calibrate, launch_ms):
+    truth = replace(GPU, launch_ms=launch_ms)
+    fitted = CostModel(**calibrate(ModelledServer(truth, 8192, 32_768))[1]["cost"])
+    for tokens in (500, 600, 4000):
+        times = [cost.whole_step_seconds([tokens], [0], GRAPHS) for cost in (fitted, truth)]
+        assert times[0] == pytest.approx(times[1], rel=0.05)

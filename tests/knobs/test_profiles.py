@@ -74,3 +74,11 @@ def test_a_bad_file_names_its_fault(tmp_path, content, message):
 def test_a_missing_profile(name, message):
     with pytest.raises(UserError, match=message):
         load_profile(name)
+
+
+@pytest.mark.parametrize("content", [b"", b"\r\n", b"\xef\xbb\xbf", b"\xff\xfe\r\0\n\0"])
+def test_an_empty_file_is_no_profile(tmp_path, content):
+    path = tmp_path / "exported.yaml"
+    path.write_bytes(content)
+    with pytest.raises(UserError, match=r"exported\.yaml is empty"):
+        load_profile(str(path))

@@ -83,9 +83,7 @@ def test_a_refused_request_gets_a_usual_answer(tmp_path):
 @pytest.mark.parametrize(
     ("records", "header", "message"),
     [
-        ([row(0)], {"format": 3}, "line 1: this release reads recordings up to format 2, not 3"),
-        ([row(0, prompt=-1)], {}, "line 2: .*prompt_tokens"),
-        ([row(0, blocks=9)], {}, "line 2: prefix_ids and blocks do not fit"),
+        ([row(0)], {"format": 4}, "line 1: this release reads recordings up to format 3, not 4"),
         ([row(0)], {"model": "another"}, "'a model' and 'another'"),
     ],
 )
@@ -114,3 +112,22 @@ def test_a_compressed_file_that_was_cut_costs_only_itself(tmp_path):
     (tmp_path / "recording-0.jsonl.gz").write_bytes(gzip.compress(file.read_bytes())[:-40])
     trace = read_recording(tmp_path)
     assert len(trace.requests) == 2 and "cut short" in trace.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda line: line[:30] + b"\0" * 4096 + line[60:], "line 3: "),
+        (lambda line: b"\xff\xfe" + line, "line 3: "),
+        (lambda line: line.replace(b'"prompt_tokens":', b'"prompt_tokens":-'), "prompt_tokens"),
+        (lambda line: line.replace(b'"blocks":0', b'"blocks":9'), "blocks do not fit"),
+    ],
+)
+def test_a_damaged_line_costs_only_itself(tmp_path, damage, message):
+    (file,) = write(tmp_path, [row(0), row(1), row(2)]).iterdir()
+    lines = file.read_bytes().splitlines(keepends=True)
+    lines[2] = damage(lines[2])
+    file.write_bytes(b"".join(lines))
+    trace = read_recording(tmp_path)
+    assert [request.arrival_s for request in trace.requests] == [0, 2]
+    assert message in trace.notes[0] and trace.notes[0].endswith("damaged lines left out: 1")

@@ -89,3 +89,18 @@ def test_a_truncated_file_is_followed_by_one_with_a_header(tmp_path):
     file.write_text("")
     record(each, 2)
     assert arrivals(tmp_path) == [2]
+
+
+def test_later_traffic_does_not_push_a_trial_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "FILE_BYTES", 2000)
+    monkeypatch.setattr(files, "FOLDER_BYTES", 8000)
+    each = writer(tmp_path)
+    record(each, *range(10))
+    each.put({"trial": "started", "at": 10, "minutes": 1}.copy)
+    record(each, *range(10, 100))
+    each.put({"trial": "its time was up", "at": 100, "minutes": 1}.copy)
+    record(each, *range(100, 300))
+    record(writer(tmp_path, engine="restarted"), *range(300, 400))
+    kept = set(arrivals(tmp_path))
+    assert kept >= {*range(10, 105), 399} and not kept & {*range(10), *range(130, 300)}
+    assert len(load_recording(tmp_path).events) == 2

@@ -89,7 +89,7 @@ def test_every_optional_file_gone_at_once_leaves_the_core(tmp_path):
     for name, rules in RULES_BY_FILE.items():
         if name != "envs.py" and all(rule.feature != CORE for rule in rules):
             (tree.package / name).unlink(missing_ok=True)
-    assert_costs(tree, "0.36.0", {"metrics", "refusals", "request-targets"})
+    assert_costs(tree, "0.36.0", {"drain", "metrics", "refusals", "request-targets"})
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_every_optional_file_gone_at_once_leaves_the_core(tmp_path):
             request_targets.APP_FILE,
             "\n\n\ndef register_vllm_dev",
             "\n    return app\n\n\ndef register_vllm_dev",
-            "refusals request-targets",
+            "drain refusals request-targets",
         ),
         (SCHEDULER, "def shutdown(", "async def shutdown(", "recorder"),
         (

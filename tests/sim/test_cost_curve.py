@@ -9,7 +9,6 @@ import pytest
 from benchmarks.regret.draws import Experts, draw, jobs_for
 from patcher.errors import UserError
 from patcher.sim.calibration.fit_recordings import fit_recordings
-from patcher.sim.cost import REFERENCE
 from patcher.sim.cost_file import CostFile, load_cost_file, save_cost_file
 from patcher.sim.curve import Curve
 from patcher.sim.machines import find_machine, reshaped
@@ -59,16 +58,13 @@ def test_what_the_file_leaves_out_lets_vllm_start(load, kv_tokens, length):
     assert (machine.shape.kv_tokens, machine.shape.max_model_len) == (kv_tokens, length)
 
 
-def test_only_a_saved_curve_needs_the_second_format(load, tmp_path):
+def test_a_saved_curve_round_trips(load, tmp_path):
     machine = load()
     file = CostFile(replace(machine, cost=machine.cost.scaled(1 / 3))).rounded()
     assert file.machine.cost.curve == Curve((2, 50, 100, 1000), (1.333, 6.667, 6.333, 10))
     save_cost_file(file, tmp_path / "cost.yaml")
     assert load_cost_file(tmp_path / "cost.yaml") == file
     assert load(json.dumps(file.as_document())) == file.machine
-    assert (file.as_document()["format"], CostFile(REFERENCE).as_document()["format"]) == (2, 1)
-    with pytest.raises(UserError, match="needs `format: 2`"):
-        load(file.as_yaml().replace("format: 2", "format: 1"))
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,8 @@ def test_a_file_as_a_person_writes_it(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format: 1", "format: 3\nnovelty: 1", "reads only formats 1 and 2"),
-        ("format: 1", "", "missing required field `format`"),
+        ("format: 3", "format: 4\nnovelty: 1", "reads only formats 1 to 3"),
+        ("format: 3", "", "missing required field `format`"),
         ("per_token_us: 24.6", "per_token_ms: 24.6", "unknown field `per_token_ms` - at .*cost"),
         ("  weight_read_ms: 5.7\n", "", "missing required field `weight_read_ms` - at .*cost"),
         ("24.6", "-1", ">= 0.0 - at .*cost.per_token_us"),
@@ -66,9 +66,10 @@ def test_a_file_as_a_person_writes_it(tmp_path):
         (
             "block_size: 16",
             "block_size: 16\n  block_size: 32",
-            "line 20 sets 'block_size' a second time",
+            "line 21 sets 'block_size' a second time",
         ),
         ("per_s: 25.0", "per_s: 0", "> 0.0 - at .*host_link_gb_per_s"),
+        ("by_sequences", "all", "Invalid enum value.*cuda_graphs"),
         ("false", "maybe", "Expected `bool`.*shape.hybrid"),
         ("name: reference", "name: [", "not valid YAML"),
         ("source: {}", "source: &a {b: *a}", "Expected `str`.*source"),

@@ -228,3 +228,26 @@ def test_a_workload_from_a_rate_and_lengths():
 def test_a_bad_recipe(recipe, message):
     with pytest.raises(UserError, match=message):
         load_trace(f"poisson:{recipe}")
+
+
+@pytest.mark.parametrize(
+    ("true", "false", "missing"), [("True", "False", "None"), ("t", "f", ""), ("1", "0", "NULL")]
+)
+def test_a_gateways_cache_hits_are_left_out_however_they_are_spelt(tmp_path, true, false, missing):
+    text = (Path(__file__).parent / "cases/spend_log.csv").read_text()
+    path = tmp_path / "log.csv"
+    path.write_text(text.replace("True", true).replace("False", false).replace("None", missing))
+    trace = load_trace(str(path))
+    assert [request.prompt_tokens for request in trace.requests] == [1200, 640, 2210]
+    assert "2 rows: answered from the gateway's cache, left out" in trace.notes
+    path.write_text(text.replace("True", "maybe"))
+    with pytest.raises(UserError, match="line 4: cache_hit: expected true or false, found 'maybe'"):
+        load_trace(str(path))
+
+
+def test_a_missing_label_that_is_spelt_as_text_is_no_label(tmp_path):
+    path = tmp_path / "log.csv"
+    header = "timestamp,prompt_tokens,completion_tokens,session_id,tenant,service_tier"
+    path.write_text(f"{header}\n0.5,10,5,None,NULL,nan\n1.5,10,5,None,NULL,nan\n")
+    labels = {(r.session, r.tenant, r.service_tier) for r in load_trace(str(path)).requests}
+    assert labels == {(None, None, None)}

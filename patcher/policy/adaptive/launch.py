@@ -33,9 +33,8 @@ class LaunchTime:
     def count_step(self) -> None:
         self._steps_until_due -= 1
 
-    def measure(self, seconds: float, waited_for_the_host: bool) -> None:
-        """A step that the device alone explains shows only that the launch took no longer."""
-        self._samples.append(seconds if waited_for_the_host else min(seconds, self.measured_s))
+    def measure(self, seconds: float) -> None:
+        self._samples.append(seconds)
         if len(self._samples) == _STEPS_TO_MEASURE:
             self.measured_s, self._samples = median(self._samples), []
             self._steps_until_due = self._gap

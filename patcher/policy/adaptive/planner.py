@@ -90,7 +90,14 @@ class Adaptive(Planner):
         batch.lane_reasons |= {HELD: Reason.COLD_WAIT, FLEX: Reason.FLEX}
         work, limits = Work.of(batch.decodes, batch.taken), dict[object, Limit]()
         pending = {c: self._key_of(c) for c in batch.chunks if not batch.is_backing_off(c)}
+        if self._was_wasted() and (able := [c for c in pending if not c.was_declined]):
+            # They may hold what the others lack, and however many those are, they must not starve.
+            pending, batch.closed = {chunk: pending[chunk] for chunk in able}, Reason.DECLINED
         while batch.budget and (chunk := self._next(batch, admission, pending)):
+            if chunk.was_declined and any(not other.was_declined for other in pending):
+                # vLLM may decline it again, so it is asked about the least, and takes no time.
+                batch.resize(chunk, chunk.round_down(min(least_size(chunk), batch.budget)))
+                continue
             size = self._size(chunk, batch, work, limits)
             if not size and not work.prefill_tokens and chunk.next_size() > batch.budget:
                 # Only the decodes draining can make room, so admit no more of them.
@@ -175,6 +182,11 @@ class Adaptive(Planner):
             self.queue.reorder_all()
             # However noisy the price, that moves one request a step on average.
             self._next_pricing = self._scheduler.current_step + len(self.queue)
+
+    def _was_wasted(self) -> bool:
+        """Whether vLLM declined every chunk of the last step."""
+        last = self._last_step
+        return bool(last and not last.chunks and any(c.was_declined for c in last.empty_chunks))
 
     def _work_left(self, request: Request) -> float:
         return self._price.of(*stretch_left(request))

@@ -74,24 +74,31 @@ def step_limit(
     def within(seconds: float, most: float) -> int:
         return int(min(model.most_tokens(alone, start, seconds), most)) // unit * unit
 
-    sizes = set(_sizes(unit, budget))
+    in_graph = (graphs.largest - decodes.tokens) // unit * unit
+    edges: tuple[int, ...] = ()
+    if launch_s:
+        hiding = within(launch_s, budget)
+        # Too few tokens to hide a launch must not be priced as if they were more.
+        if in_graph < hiding and in_graph < (in_hand := waiters.tokens_in_hand()) < hiding:
+            budget = int(in_hand)
+        edges = in_graph, in_graph + unit, hiding
+    sizes = {*_sizes(unit, budget), *(n for n in edges if _LEAST_CHUNK <= n <= budget)}
     if unit == 1:
         sizes = {min(graphs.round_up(decodes.tokens + n) - decodes.tokens, budget) for n in sizes}
-    in_graph = (graphs.largest - decodes.tokens) // unit * unit
-    if launch_s:
-        # Both sides of the jump, and the smallest step that hides its launch.
-        edges = in_graph, in_graph + unit, within(launch_s, budget)
-        sizes.update(n for n in edges if _LEAST_CHUNK <= n <= budget)
     limit = _cheapest(model, decodes, list(map(option, sorted(sizes))), unit, waiters)
 
-    # The rule has assumed that there are prompts enough to fill the step. A step leaves the graphs
-    # only if what it will really hold is read faster that way.
+    # Time may be left beyond the largest graph, as under a target. It is used only if prompts are
+    # read faster that way.
     in_graphs_s = launch_s / SAME**2
     if in_graph >= _LEAST_CHUNK and option(in_graph).seconds < in_graphs_s < limit.seconds:
-        tokens = within(SAME * limit.seconds, min(budget, waiters.tokens_in_hand()))
+        tokens = within(SAME * limit.seconds, budget)
         inside, beyond = option(in_graph), option(max(tokens, in_graph))
         if beyond.work_s * inside.seconds <= inside.work_s * beyond.seconds:
             return limit._replace(seconds=in_graphs_s)
+    if launch_s <= limit.seconds < SAME * launch_s:
+        # A step that ends with its launch says nothing of the device, which might have done more.
+        most_s = math.inf if limit.growth else max(limit.seconds, (1 - MARGIN) * waiters.target_s)
+        return limit._replace(seconds=min(SAME * launch_s, most_s))
     return limit
 
 
@@ -139,7 +146,9 @@ def size_chunk(model: StepTimeModel, chunk: Chunk, budget: int, work: Work, limi
         trusted = int(_RATIO**2 * max(model.largest_prefill, 4 * _LEAST_CHUNK))
         tokens = min(tokens, trusted - work.prefill_tokens)
     if model.graphs.sizes and model.launch.is_due:
-        tokens = min(tokens, model.graphs.largest + _LEAST_CHUNK - work.tokens)
+        # Just beyond the largest graph, once steps inside it have shown what the device takes.
+        beyond = _LEAST_CHUNK if model.has_evidence else 0
+        tokens = min(tokens, model.graphs.largest + beyond - work.tokens)
     # A step may run a little longer if that ends a prompt, and so saves it a whole step.
     stretched_s = limit.seconds * (1 if limit.is_firm else SAME)
     if tokens < chunk.left or tokens > _most_tokens(model, chunk, work, stretched_s):

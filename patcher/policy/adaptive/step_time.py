@@ -117,6 +117,15 @@ class StepTimeModel:
         self._fit = np.zeros(width)
         self._adopt(1.0)
 
+    @property
+    def has_evidence(self) -> bool:
+        """Whether so many prefills have been timed that a pause in one or two decides nothing."""
+        return len(self._ratios) == _RECENT_STEPS
+
+    def set_budget(self, budget: int) -> None:
+        self.budget = budget
+        self._adopt(self._pace)
+
     def predict(self, work: Work) -> float:
         seconds = self.on_device(work)
         return max(seconds, self.launch.seconds) if self.is_beyond_graphs(work) else seconds
@@ -167,9 +176,12 @@ class StepTimeModel:
         return predicted
 
     def measure_launch(self, work: Work, seconds: float) -> None:
-        if waited_for_the_host := seconds > SAME * self.on_device(work):
+        known_s = self.launch.measured_s or math.inf
+        if known_s < seconds <= SAME * self.on_device(work):
+            seconds = known_s  # The device alone explains it, so it shows no slower launch.
+        else:
             self._measured_on = work
-        self.launch.measure(seconds, waited_for_the_host)
+        self.launch.measure(seconds)
 
     def _advise_on_graphs(self) -> None:
         """Once, when a step that a larger graph could hold spends most of its time on the host."""

@@ -19,6 +19,18 @@ _ALIKE = 0.75
 UNTIMED = Work(Decodes())
 
 
+class _Delay(NamedTuple):
+    """What may have held an output up: the launch of the step after it."""
+
+    prefill_tokens: int = 0
+    # That launch had no CUDA graph, and the output came as soon as it could have ended.
+    is_whole_launch: bool = False
+
+    def is_like(self, other: "_Delay") -> bool:
+        fewer, more = sorted((self.prefill_tokens, other.prefill_tokens))
+        return fewer >= _ALIKE * more and self.is_whole_launch == other.is_whole_launch
+
+
 class _Started(NamedTuple):
     step: object
     scheduled: float
@@ -33,8 +45,8 @@ class StepTimer:
         self._stages = stages
         # Each step's work and target.
         self._in_flight = InFlight[tuple[Work | None, float]]()
-        # The launch that held up the last output, and the one before the sum's first.
-        self._last_launch = self._first_launch = UNTIMED
+        # Of the last output, and of the one before the sum's first.
+        self._last_delay = self._first_delay = _Delay()
         self._last_gap_s = 0.0
         self._summed: list[Work] = []
         self._summed_seconds = 0.0
@@ -49,13 +61,15 @@ class StepTimer:
             return
         (work, target_s), scheduled, seconds = timed
         seconds = min(seconds, (now - scheduled) / self._stages)
-        launched = in_flight.steps[-1][2][0] if in_flight.steps else None
-        was_queued = scheduled <= last_done
-        before = self._last_launch if was_queued else UNTIMED
-        after = self._last_launch = launched or UNTIMED
+        launched = (in_flight.steps[-1][2][0] if in_flight.steps else None) or UNTIMED
+        model, was_queued = self._model, scheduled <= last_done
+        next_is_beyond = model.is_beyond_graphs(launched)
+        is_whole_launch = next_is_beyond and seconds <= SAME * model.launch.measured_s
+        before = self._last_delay if was_queued else _Delay()
+        after = self._last_delay = _Delay(launched.prefill_tokens, is_whole_launch)
         earlier_s, self._last_gap_s = self._last_gap_s if was_queued else 0.0, seconds
-        if work is None and after.prefill_tokens:
-            work = Work(after.decodes)
+        if work is None and launched.prefill_tokens:
+            work = Work(launched.decodes)
         if work is UNTIMED:
             self._summed = []
             return
@@ -63,26 +77,19 @@ class StepTimer:
             return
         if work.decodes.requests and seconds > SAME * target_s:
             self.totals["steps_over_target"] += 1
-        model = self._model
         if model.launch.is_due and model.is_beyond_graphs(work):
             # Unless the next launch is as slow, this one's may have fallen to the step before.
-            is_in_a_run = model.is_beyond_graphs(after)
-            model.measure_launch(work, seconds if is_in_a_run else max(seconds, earlier_s))
-        if self._are_alike(before, after):
+            model.measure_launch(work, seconds if next_is_beyond else max(seconds, earlier_s))
+        if before.is_like(after):
             self._learn([work], seconds)
             return
         if not self._summed or len(self._summed) == _MOST_STEPS_IN_A_SUM:
-            self._summed, self._summed_seconds, self._first_launch = [], 0.0, before
+            self._summed, self._summed_seconds, self._first_delay = [], 0.0, before
         self._summed.append(work)
         self._summed_seconds += seconds
-        if self._are_alike(self._first_launch, after):
+        if self._first_delay.is_like(after):
             self._learn(self._summed, self._summed_seconds)
             self._summed = []
-
-    def _are_alike(self, launch: Work, other: Work) -> bool:
-        fewer, more = sorted((launch.prefill_tokens, other.prefill_tokens))
-        is_beyond = self._model.is_beyond_graphs
-        return fewer >= _ALIKE * more and is_beyond(launch) == is_beyond(other)
 
     def _learn(self, steps: list[Work], seconds: float) -> None:
         if seconds > 0 and any(work.tokens for work in steps):

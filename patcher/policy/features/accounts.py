@@ -4,6 +4,7 @@ This is weighted fair queueing. A tenant's turn comes at what it has had, plus w
 would add, so a short prompt passes a neighbour's document.
 """
 
+import heapq
 import itertools
 import math
 from collections.abc import Hashable, Iterator
@@ -36,6 +37,9 @@ class Account:
     next_prompt_s: float = 0.0
     # The largest of those in this backlog. Waiting for its turn leaves it owed as much.
     longest_s: float = 0.0
+    # When its next prompt is due. From then until that ends, its turn stays at what it had had.
+    deadline: float = math.inf
+    overdue_at: float | None = None
     requests: int = 0
     prompts: set[Request] = field(default_factory=set)
 
@@ -78,6 +82,7 @@ class Accounts:
         self._levels: dict[tuple[Hashable, ...], Level] = {}
         self._by_id: dict[str, tuple[Request, Account]] = {}
         self._numbers = itertools.count()
+        self._deadlines: list[tuple[float, int, Account]] = []  # A heap.
 
     def __iter__(self) -> Iterator[Account]:
         return (account for level in self._levels.values() for account in level.accounts.values())
@@ -92,12 +97,29 @@ class Accounts:
         self._by_id[request.request_id] = request, account
         return account
 
+    def promise(self, account: Account, deadline: float) -> None:
+        account.deadline, account.overdue_at = deadline, None
+        heapq.heappush(self._deadlines, (deadline, next(self._numbers), account))
+
+    def newly_overdue(self, now: float) -> Iterator[Account]:
+        while self._deadlines and self._deadlines[0][0] < now:
+            deadline, _, account = heapq.heappop(self._deadlines)
+            if account.prompts and account.deadline == deadline:
+                account.overdue_at = account.served
+                yield account
+
     def leave(self, request_id: str) -> None:
         if (entry := self._by_id.get(request_id)) and entry[0].is_finished():
-            request, account = self._by_id.pop(request_id)
+            self.remove(request_id)
+
+    def remove(self, request_id: str) -> None:
+        if entry := self._by_id.pop(request_id, None):
+            request, account = entry
             account.prompts.discard(request)
             account.requests -= 1
             if not account.requests:
                 del account.level.accounts[account.tenant]
             if not account.level.accounts:
                 del self._levels[account.level.rank]
+            if not self._levels:
+                self._deadlines.clear()

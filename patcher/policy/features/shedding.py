@@ -1,4 +1,9 @@
-"""Refuses a new request that would miss its TTFT target, or make an accepted one miss its own."""
+"""Refuses a new request that would miss its TTFT target, or make an accepted one miss its own.
+
+It goes by present evidence. A refused request is never timed, so a wrong forecast could never be
+put right by those that it refuses. An idle server therefore refuses nobody, and forgets how fast
+requests used to end.
+"""
 
 import math
 from collections import deque
@@ -32,21 +37,32 @@ class _Prompt(NamedTuple):
 
 class WithShedding(Adaptive):
     _overloaded_until = -math.inf
+    # The accepted requests that were there at the last step, or have come since.
+    _present = 0
 
     @cached_property
     def _finishes(self) -> deque[float]:
+        """When the server last had nothing to do, and when requests have ended since."""
         return deque(maxlen=_MOST_FINISHES)
 
+    def on_queued(self, request: Request, is_new: bool, now: float) -> None:
+        self._present += is_new
+        super().on_queued(request, is_new, now)
+
     def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
+        before, self._present = self._present, len(self._scheduler.requests)
         if self.config.shed_late:
-            # vLLM reports refused requests as finished too.
-            self._finishes.extend([self.now] * (len(output.finished_req_ids) - self.num_refused))
-        self.num_refused = 0
+            self._finishes.extend([self.now] * (before - self._present))
         super().on_scheduled(output, step)
 
     def refusal(self, request: Request) -> float | None:
-        if not self._model.largest_prefill:
-            return None  # no step has been timed yet
+        if not self._scheduler.requests:
+            self._finishes.clear()
+            self._finishes.append(self.now)
+            self._present, self._overloaded_until = 0, -math.inf
+            return None
+        if not self._model.has_evidence:
+            return None
         now, alone = self.now, Work.of(Decodes(), [stretch_left(request)])
         if self._model.predict(alone) > ttft_target_s(request, self.config):
             return math.inf
@@ -64,7 +80,7 @@ class WithShedding(Adaptive):
         elif accepted or delay_s:
             self._overloaded_until = now + max(1.0, backlog_s)
         else:
-            return None  # alone on an idle server it needs no margin
+            return None  # with nobody in its way it needs no margin
         return backlog_s
 
     def _forecast(self, request: Request) -> tuple[_Prompt, list[_Prompt], float]:
@@ -73,8 +89,8 @@ class WithShedding(Adaptive):
         holds = (entry for hold in queue.holds.values() for entry in hold.lane[:MOST_LOOKED_AT])
         waiting = [r for _, r in (*queue.lanes[MAIN][:_MOST_WAITING], *holds) if not is_flex(r)]
         partial = [r for r in running if r.is_prefill_chunk and not is_flex(r)]
-        pace, step_s = self._pace(1 + len(waiting) + len(partial))
         keys = self._rivals(request, waiting + partial)
+        pace, step_s = self._pace(len(keys))
         waiting, partial = ([r for r in some if r in keys] for some in (waiting, partial))
 
         def prompt(request: Request) -> _Prompt:
@@ -82,7 +98,7 @@ class WithShedding(Adaptive):
             return _Prompt(keys[request], self._work_left(request) * pace, slack_s)
 
         # The steps in flight come first.
-        delay_s = 2 * step_s if running else 0.0
+        delay_s = max(2, self._release.steps_in_flight) * step_s if running else 0.0
         if self._finishes:
             each_s = (now - self._finishes[0]) / len(self._finishes)
             delay_s += each_s * self._places_lacking([*waiting, request], partial)

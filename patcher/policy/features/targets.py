@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ..config import Config
-from ..values import TENANT
+from ..values import TENANT, UNNAMED_TENANTS
 from ..vllm_view.release import Request
 from ..vllm_view.state import Asked, state_of
 
@@ -29,6 +29,11 @@ def tenant_of(request: Request) -> str:
     """Requests without the header share one."""
     tenant = extra_args_of(request).get(TENANT)
     return tenant if isinstance(tenant, str) else ""
+
+
+def tenant_label(tenant: str, config: Config) -> str:
+    """Any name but those in the weights may be a secret, and there may be no end to them."""
+    return tenant if tenant in config.tenant_weights else UNNAMED_TENANTS
 
 
 def ttft_target_s(request: Request, config: Config) -> float:

@@ -4,16 +4,17 @@ Flex work ranks last for good. A tenant's rank moves with what it has had: see `
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from operator import attrgetter
 from typing import Any
 
+from ..adaptive import order
 from ..step.admission import RETRY_STEPS, Admission
 from ..step.batch import PrefillBatch
 from ..step.stats import StepRecord
-from ..values import UNNAMED_TENANTS
 from ..vllm_view.chunk import Chunk
 from ..vllm_view.decodes import Decodes
 from ..vllm_view.release import Request
@@ -22,7 +23,7 @@ from ..vllm_view.state import Key, attempt_of, state_of, stretch_left
 from .accounts import Account, Accounts
 from .shares import WithShares
 from .shedding import WithShedding
-from .targets import tenant_of
+from .targets import tenant_label, tenant_of
 
 _CHARGE_DECODES_EVERY = 8
 # A prompt's work puts its turn off this many times as far. So its tenant keeps the turn for as
@@ -48,6 +49,8 @@ class WithTenants(WithShedding, WithShares):
         super().on_queued(request, is_new, now)
         account = self.config.tenant_header and self._account(request)
         if account and (request.is_prefill_chunk or request.status.name != "RUNNING"):
+            if not account.prompts:
+                self._promise_a_turn(account, request, now)
             account.add_prompt(request, self._ahead_s(request), self._weight(account))
             self._move(account)
 
@@ -70,6 +73,19 @@ class WithTenants(WithShedding, WithShares):
             if self._steps % _CHARGE_DECODES_EVERY == 0:
                 self._charge_decodes(output.num_scheduled_tokens, step)
 
+    def before_step(self) -> tuple[Collection[Request], list[Request]]:
+        if self.config.tenant_header:
+            for account in self._accounts.newly_overdue(self.now):
+                self._move(account)
+        return super().before_step()
+
+    def refusal(self, request: Request) -> float | None:
+        seconds = super().refusal(request)
+        if seconds is not None:
+            # At once, or it would count against its tenant's next request.
+            self._accounts.remove(request.request_id)
+        return seconds
+
     def counters(self) -> dict[str, float]:
         usual = super().counters()
         return usual | {f"tenant_work_seconds/{name}": s for name, s in self._charged.items()}
@@ -91,8 +107,19 @@ class WithTenants(WithShedding, WithShares):
     def _ahead_s(self, request: Request) -> float:
         return _LOOK_AHEAD * self._model.price.of(*stretch_left(request))
 
+    def _promise_a_turn(self, account: Account, request: Request, now: float) -> None:
+        """Among many tenants a share is so small that a long prompt would wait out an overload.
+
+        So a tenant's next prompt has the deadline of one that is alone, whatever its target.
+        """
+        wait = replace(state_of(request).wait, since=now, behind=0.0)
+        order.set_times(wait, self._price)
+        self._accounts.promise(account, wait.deadline)
+
     def _move(self, account: Account) -> None:
         turn = account.served + account.next_prompt_s / self._weight(account)
+        if account.overdue_at is not None:
+            turn = account.overdue_at
         if turn != account.turn[0]:
             with self.queue.moving(account.rank):
                 account.turn[0] = turn
@@ -104,6 +131,7 @@ class WithTenants(WithShedding, WithShares):
         if self.config.tenant_header and batch.finished:
             last, price = batch.finished[-1].request, self._model.price
             account = self._account(last)
+            account.overdue_at = None
             is_shared = len(account.prompts) > 1 and len(account.level.accounts) > 1
             next_up = self.queue.first_of(account.rank) if is_shared else []
             # One that reads this prompt's prefix is shorter than it yet seems.
@@ -131,6 +159,8 @@ class WithTenants(WithShedding, WithShares):
                 started = (request for request in step.partial if request in account.prompts)
                 next_up = (*started, *self.queue.first_of(account.rank))
                 next_s = min(map(self._ahead_s, next_up), default=0.0)
+                if account in ended and next_up:
+                    self._promise_a_turn(account, next_up[0], self.now)
                 # A new price must not send a started prompt behind those queued at the old one.
                 rest_s = 0.0 if account in ended else account.next_prompt_s - _LOOK_AHEAD * seconds
                 account.next_prompt_s = rest_s if 0 < rest_s < next_s else next_s
@@ -152,8 +182,7 @@ class WithTenants(WithShedding, WithShares):
                 self._move(account)
 
     def _count(self, account: Account, seconds: float) -> None:
-        is_named = account.tenant in self.config.tenant_weights
-        self._charged[account.tenant if is_named else UNNAMED_TENANTS] += seconds
+        self._charged[tenant_label(account.tenant, self.config)] += seconds
 
     def _may_preempt(self) -> bool:
         return bool(self.config.tenant_header) or super()._may_preempt()
@@ -226,7 +255,9 @@ class WithTenants(WithShedding, WithShares):
             queued[account] += self._work_left(prompt) / self._weight(account)
             keys[prompt] = (account.level.rank, queued[account], *keys[prompt][1:])
         more = {a for a in queued if a.level is own.level and self._load(a) > self._load(own)}
-        return {r: k for r, k in keys.items() if k < keys[request] or self._account(r) not in more}
+        # With no backlog of its own it is under its share, and is judged as if those were not here.
+        ahead = keys[request] if own.prompts else ()
+        return {r: k for r, k in keys.items() if k < ahead or self._account(r) not in more}
 
     def _load(self, account: Account) -> float:
         return account.requests / self._weight(account)

@@ -1,5 +1,6 @@
 """One engine's files in a folder that others may share."""
 
+import math
 import os
 import secrets
 import time
@@ -10,6 +11,9 @@ from .layout import FILE_PATTERN
 
 FILE_BYTES = 8 * 2**20
 FOLDER_BYTES = 128 * 2**20
+# Trials have room of their own, so that later traffic cannot push a verdict out.
+TRIAL_BYTES = 2**30
+_OF_A_TRIAL = "-trial"
 
 
 class RotatingFiles:
@@ -19,6 +23,15 @@ class RotatingFiles:
         self._folder, self._header = folder, header
         self._path: Path | None = None
         self._size = 0
+        # How many of the files still to be started belong to a trial.
+        self._trial_files: float = 0
+
+    def start_trial(self) -> None:
+        self._trial_files, self._path = math.inf, None
+
+    def end_trial(self) -> None:
+        """One file more, as a request is written only when it has ended."""
+        self._trial_files = 1
 
     def use_header(self, header: bytes) -> None:
         self._header, self._path = header, None
@@ -37,22 +50,25 @@ class RotatingFiles:
 
     def _start_file(self, content: bytes) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._delete_oldest()
+        is_trial = self._trial_files > 0
+        self._delete_oldest(is_trial)
         name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}"
-        path = self._folder / FILE_PATTERN.replace("*", name)
+        path = self._folder / FILE_PATTERN.replace("*", name + _OF_A_TRIAL * is_trial)
         try:
             _write(path, os.O_CREAT | os.O_EXCL, content)
         except OSError:
             path.unlink(missing_ok=True)  # Or a full disk would gain a stub every second.
             raise
+        self._trial_files -= is_trial
         return path
 
-    def _delete_oldest(self) -> None:
+    def _delete_oldest(self, of_trials: bool) -> None:
         files = []
         for path in self._folder.glob(FILE_PATTERN):
             with suppress(FileNotFoundError):  # Another rank was quicker.
-                files.append((path.stat(), path))
-        room = FOLDER_BYTES - FILE_BYTES
+                if path.stem.endswith(_OF_A_TRIAL) == of_trials:
+                    files.append((path.stat(), path))
+        room = (TRIAL_BYTES if of_trials else FOLDER_BYTES) - FILE_BYTES
         for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns, reverse=True):
             room -= status.st_size
             if room < 0:

@@ -103,6 +103,10 @@ class Writer:
         for record in records:
             if "prefix_ids" in record:
                 record["prefix_ids"] = self._keyed(record["prefix_ids"])
+            elif record.get("trial") == "started":
+                self._files.start_trial()
+            elif "trial" in record:
+                self._files.end_trial()
         self._files.append(self._encode(records))
 
     def _keyed(self, block_hashes: list[bytes]) -> bytes:

@@ -70,6 +70,8 @@ class PrefillControl:
                 "chunk%s.",
                 "; it does nothing here, as every slot may hold a long prompt" * all_long,
             )
+        if self.model:
+            self.model.set_budget(config.max_num_batched_tokens)
         self._settings = {f"setting/{name}": value for name, value in config.knobs().items()}
         return config
 
@@ -120,5 +122,4 @@ class PrefillControl:
             return Slots(config)
         graphs = Graphs.of(self._scheduler.vllm_config)
         self.model = self.model or StepTimeModel(config.max_num_batched_tokens, graphs)
-        self.model.budget = config.max_num_batched_tokens
         return adaptive_for(self._scheduler)(self._scheduler, release, config, self.model)

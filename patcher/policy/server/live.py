@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..config import policy_of
-from ..knobs import TRIAL, off_values
+from ..knobs import CLIENTS_RELY_ON, TRIAL, off_values
 from ..values import Value
 from ..vllm_view.release import Scheduler, limit_sequences
 from .live_file import LiveFile, parse
@@ -104,14 +104,16 @@ class LiveProfile:
         return {BUDGET: budget, SEQUENCES: sequences}
 
     def _knobs(self, values: dict[str, Any]) -> Any:
-        """The start-up knobs of the policy that the file does not choose are dropped."""
+        """Most start-up knobs of the policy that the file does not choose are dropped."""
         merged = dict(self._at_start)
         policy, slots = policy_of(values), values.get("max_num_partial_prefills")
         chooses = policy == "adaptive" or slots or "prefill_policy" in values
         if policy == "adaptive":
             merged |= off_values("slots") | {THRESHOLD: 0, "prefill_policy": policy}
         elif chooses:
-            merged |= off_values("adaptive")
+            # Kept, so that they are refused as at start-up: clients have been promised them.
+            promised = {name: merged[name] for name in CLIENTS_RELY_ON}
+            merged |= off_values("adaptive") | promised
         if chooses:  # The user's own choice is refused, where a profile's would give way.
             merged["prefill_profile_knobs"] = ""
         if slots:

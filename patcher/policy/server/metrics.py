@@ -75,6 +75,11 @@ COUNTERS = {
         "Modelled work done for each tenant in the weights, and under * for the rest.",
         {"tenant": ()},
     ),
+    "tenant_targets": Series(
+        "Requests that met or missed a latency target, by tenant.",
+        {"target": (), "outcome": (), "tenant": ()},
+    ),
+    "tenant_refusals": Series("Requests refused for overload, by tenant.", {"tenant": ()}),
     "lost_trace_records": Series("Records that the recorder could not write."),
 }
 HISTOGRAMS = {

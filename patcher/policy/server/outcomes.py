@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..config import Config
-from ..features.targets import is_flex, itl_target_s, ttft_target_s
+from ..features.targets import is_flex, itl_target_s, tenant_label, tenant_of, ttft_target_s
 from ..step.in_flight import InFlight
 from ..step.policy import PrefillPolicy
 from ..vllm_view.release import Release, Request, Scheduler
@@ -53,6 +53,8 @@ class Outcomes:
     def refused(self, request: Request) -> None:
         series = "too_long" if retry_after_s(request.stop_reason) == math.inf else "refusals"
         self._totals[f"{series}/{_class_of(request)}"] += 1
+        if series == "refusals":
+            self._count_for_tenant("tenant_refusals", request)
 
     def arrived(self, request: Request) -> None:
         self._note_end(request.request_id)  # a client may send an id again
@@ -138,6 +140,11 @@ class Outcomes:
         if target_s < math.inf:
             outcome = "met" if seconds <= target_s else "missed"
             self._totals[f"targets/{_class_of(request)}/{target}/{outcome}"] += 1
+            self._count_for_tenant(f"tenant_targets/{target}/{outcome}", request)
+
+    def _count_for_tenant(self, series: str, request: Request) -> None:
+        if self._config.tenant_header:
+            self._totals[f"{series}/{tenant_label(tenant_of(request), self._config)}"] += 1
 
 
 def _class_of(request: Request) -> str:

@@ -19,8 +19,6 @@ class Planner(AdmissionRules, ABC):
     # Requests in one lane of the queue are admitted strictly in order.
     num_lanes = 1
     queue: WaitingQueue
-    # Since the last step.
-    num_refused = 0
 
     @abstractmethod
     def position(self, request: Request) -> Position:

@@ -8,7 +8,7 @@ from ..config import Config
 from ..vllm_view.chunk import Alignment
 from ..vllm_view.prefix import PrefixCache
 from ..vllm_view.release import Release, Request, Scheduler
-from ..vllm_view.state import RequestState, state_of
+from ..vllm_view.state import RequestState, is_new_prompt, state_of
 from .parts import Parts
 from .plan import Start, Step
 from .planner import Planner
@@ -56,9 +56,7 @@ class PrefillPolicy:
             return None
         state_of(request).arrived = self.planner.now = self.clock()
         self._parts.cache.look_up(request)
-        seconds = self.planner.refusal(request)
-        self.planner.num_refused += seconds is not None
-        return seconds
+        return self.planner.refusal(request)
 
     def before_step(self) -> list[Request]:
         """The requests to preempt."""
@@ -99,6 +97,7 @@ class PrefillPolicy:
         step, self._step, self.paused = self._step, None, ()
         record = step.finish() if step else None
         self.stats.record(record)
+        self._parts.waiting.ask_connector()
         self.planner.now = self.clock()
         self.planner.on_scheduled(output, record)
         return record
@@ -137,7 +136,6 @@ class PrefillPolicy:
 
     def _on_queued(self, request: Request) -> None:
         state, now = state_of(request), self.clock()
-        is_new = not state.is_known
-        if is_new:
-            state.is_known, state.arrived = True, now
+        if is_new := is_new_prompt(request):
+            state.prompt_tokens, state.arrived = request.num_prompt_tokens, now
         self.planner.on_queued(request, is_new, now)

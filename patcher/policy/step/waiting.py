@@ -1,11 +1,15 @@
 """Every place in which a request can wait: the policy's queue, and vLLM's own beside it."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from ..vllm_view.prefix import PrefixCache
 from ..vllm_view.release import Release, Request, holds_blocks
-from ..vllm_view.state import attempt_of
+from ..vllm_view.state import attempt_of, is_new_prompt
 from .queue import Position, WaitingQueue
+
+# A connector's look-up may take milliseconds, and the step waits for it.
+_ASKED_PER_STEP = 2
 
 
 class Waiting:
@@ -20,6 +24,8 @@ class Waiting:
         def on_enter(request: Request) -> None:
             cache.look_up(request)
             on_queued(request)
+            if cache.may_be_stored(request):
+                self._to_ask.append(request)
 
         self.position = position
         self.queue = WaitingQueue(num_lanes, on_enter, position)
@@ -29,6 +35,7 @@ class Waiting:
         self._on_queued = on_queued
         self._look_ups_due = 0
         self._cursor = 0
+        self._to_ask: deque[Request] = deque()
 
     def __bool__(self) -> bool:
         return bool(self.queue or any(self.other_queues))
@@ -53,9 +60,23 @@ class Waiting:
 
     def adopt(self, request: Request) -> None:
         """Some requests never pass through the policy's queue."""
-        if not attempt_of(request).place:
+        if not attempt_of(request).place or is_new_prompt(request):
             self.queue.give_place(request)
             self._on_queued(request)
+
+    def ask_connector(self) -> None:
+        """After a step, about the prompts that it left waiting: they may have less to do."""
+        to_ask, asked = self._to_ask, 0
+        for _ in range(len(to_ask)):
+            if asked == _ASKED_PER_STEP:
+                break
+            request = to_ask.popleft()
+            if request in self.queue and self._cache.may_be_stored(request):
+                asked += 1
+                self._cache.ask_connector(request)
+                self.queue.put(request)
+                if self._cache.may_be_stored(request):
+                    to_ask.append(request)
 
     def expect_new_hits(self) -> None:
         self._look_ups_due = len(self.queue.lanes[-1])

@@ -25,6 +25,11 @@ class Chunk:
     def is_divisible(self) -> bool:
         return self.block == 1 and not self.spans
 
+    @property
+    def was_declined(self) -> bool:
+        """Whether vLLM left out the last chunk that was planned for this prompt."""
+        return self.attempt.retry.backoff_steps > 0
+
     def round_down(self, tokens: int) -> int:
         if tokens >= self.usable:
             return self.usable

@@ -60,11 +60,39 @@ class PrefixCache:
             hit.cached = request.num_tokens - 1
         elif self.tier and not request.num_computed_tokens:
             hit.cached = max(found, self.tier.hit(request, self._readable(request)))
+        elif hit.stored and not request.num_computed_tokens:
+            hit.cached = max(found, hit.stored)
         return True
 
     def correct(self, request: Request, cached: int) -> None:
         """Takes the result of vLLM's own look-up."""
-        attempt_of(request).hit.cached = cached
+        hit = attempt_of(request).hit
+        hit.cached = cached
+        hit.stored = cached if cached > hit.looked_up else 0
+
+    def may_be_stored(self, request: Request) -> bool:
+        """Whether only a KV connector can say how much of the prompt it holds, and has not yet."""
+        if self._scheduler.connector is None or self.tier or request.num_computed_tokens:
+            return False
+        # Between a prefill and a decode node, the connector's look-up begins the hand-over.
+        transfer = request.kv_transfer_params or {}
+        is_split = transfer.get("do_remote_prefill") or transfer.get("do_remote_decode")
+        return (
+            attempt_of(request).hit.stored is None and not is_split and self._readable(request) > 0
+        )
+
+    def ask_connector(self, request: Request) -> None:
+        """Makes the call that vLLM makes before each attempt to start a prompt.
+
+        By its contract it may be repeated, and has no side effects. But some connectors pin or
+        fetch what they find, so the policy asks until it has one answer, and never again.
+        """
+        hit = attempt_of(request).hit
+        local = max(0, hit.looked_up - hit.looked_up % self._scheduler.block_size)
+        tokens, _ = self._scheduler.connector.get_num_new_matched_tokens(request, local)
+        if tokens is not None:
+            hit.stored = min(local + tokens, self._readable(request)) if tokens else 0
+            hit.cached = max(hit.cached, hit.stored)
 
     def expect(self, request: Request, start: int) -> None:
         if self.is_plain:

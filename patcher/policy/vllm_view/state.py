@@ -20,6 +20,8 @@ class Hit:
     # a preempted request's last output lands.
     looked_up: int = -1
     of_tokens: int = 0
+    # What a KV connector was found to hold, as the end of that prefix. None until it is asked.
+    stored: int | None = None
     # Where a chunk must end for a waiting request to be able to read this prefix.
     checkpoint: int = 0
     # The best key among those waiting for this prompt's prefix, and where that prefix ends.
@@ -87,10 +89,11 @@ class Asked(NamedTuple):
 
 @dataclass(slots=True)
 class RequestState:
-    # Set once.
+    # Set once for each prompt.
     arrived: float = 0.0
     asked: Asked | None = None
-    is_known: bool = False
+    # The prompt's length when it was queued. A streamed turn makes it longer.
+    prompt_tokens: int | None = None
     # Owned by `holding`: a cold prompt that waits for room beside the cached sessions.
     is_held: bool = False
     # Owned by `tenants`.
@@ -116,3 +119,8 @@ def stretch_left(request: Request) -> tuple[int, int]:
     """Where a request's work starts, after its cache hit, and how many tokens it is."""
     start = request.num_computed_tokens or state_of(request).attempt.hit.cached
     return start, max(1, request.num_tokens - start)
+
+
+def is_new_prompt(request: Request) -> bool:
+    """Whether the policy has yet to see it. Each turn of a streaming session counts as one."""
+    return state_of(request).prompt_tokens != request.num_prompt_tokens

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import isfinite
 
 from patcher.errors import UserError
+from patcher.policy.knobs import CLIENTS_RELY_ON
 from patcher.results import RequestResult
 from patcher.results.frontier import point_of
 from patcher.results.tuning import CURRENT, DEFAULTS, TUNED, Contender, Tuning, best_of
@@ -67,7 +68,15 @@ def tune(
 def _judge(search: Search, for_a_profile: bool) -> _Verdict:
     trials, finalists = search.trials, search.finalists or search.proposable()
     slowdowns = SLOWDOWNS if search.finalists else SLOWDOWNS[:1]
-    savable = [each for each in finalists if not (for_a_profile and each.flags)]
+    current = search.current.knobs if search.current else {}
+    promised = {name for name in CLIENTS_RELY_ON if current.get(name)}
+    savable = [
+        each
+        for each in finalists
+        if promised <= each.knobs.keys() and not (for_a_profile and each.flags)
+    ]
+    if not savable:
+        raise UserError(f"no setting that keeps {' and '.join(sorted(promised))} has run")
     winner = choose(trials, savable, slowdowns)
     fragile = None if merit(trials, winner).is_as_good(merit(trials, savable[0])) else savable[0]
     roles: dict[str, Candidate | None] = {TUNED: winner}

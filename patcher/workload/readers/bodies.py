@@ -1,7 +1,7 @@
 """What a logged request body asks for."""
 
 from patcher.workload.limits import MAX_ANSWERS, MAX_REQUESTS_IN_BODY
-from patcher.workload.readers.fields import RowError, field_name, integer, show, token_count
+from patcher.workload.readers.fields import RowError, field_name, flag, integer, show, token_count
 from patcher.workload.readers.json_rows import Row, parse_object
 
 _LOG_FIELDS = {
@@ -58,7 +58,7 @@ def completion_prompt(prompt: object) -> str | list[int]:
 def scores_prompt(body: Row) -> bool:
     """Whether vLLM sets `prompt_logprobs` for it. In a chat, `echo` is enough."""
     echoed = body.get("top_logprobs", 0) if body.get("messages") else body.get("logprobs")
-    return body.get("prompt_logprobs") is not None or bool(body.get("echo") and echoed is not None)
+    return body.get("prompt_logprobs") is not None or (flag(body, "echo") and echoed is not None)
 
 
 def answer_count(body: Row, prompts: int) -> int:

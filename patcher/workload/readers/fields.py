@@ -12,6 +12,10 @@ from patcher.workload.limits import MAX_TOKENS
 _WHOLE = re.compile(r"([+-]?(?:\d{1,3}(?:[,'\u2019\s]\d{3})+|\d+))(?:[.,]0{1,2}|\.0{4,})?")
 _DOTTED = re.compile(r"([+-]?\d{1,3}(?:\.\d{3})+)(?:,0+)?")
 _SCIENTIFIC = re.compile(r"\d+(?:\.\d+)?[eE]\+?\d{1,2}")
+_TRUE = frozenset(("true", "t", "yes", "1", "1.0"))
+# How Python, SQL and pandas write a missing value into a table.
+MISSING = frozenset(("", "None", "null", "NULL", "nan", "NaN", "\\N"))
+_FALSE = frozenset(("false", "f", "no", "0", "0.0", *map(str.lower, MISSING)))
 
 
 class RowError(Exception):
@@ -71,6 +75,14 @@ def token_count(value: object, field: str, minimum: int = 1) -> int:
     if count > MAX_TOKENS:
         raise RowError(f"{field}: {show(count)} is over the limit of {MAX_TOKENS:,} tokens")
     return count
+
+
+def flag(row: Mapping[str, object], field: str) -> bool:
+    """A database or a spreadsheet writes these as text or numbers."""
+    word = str(row.get(field)).strip().lower()
+    if word not in _TRUE | _FALSE:
+        raise RowError(f"{field}: expected true or false, found {show(row[field])}")
+    return word in _TRUE
 
 
 def duration(row: Mapping[str, object], field: str, default: float = 0.0) -> float:

@@ -6,7 +6,7 @@ Keys that start with @ cannot come from a file, and tell the reader how turns ar
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 
-from patcher.workload.readers.fields import RowError, duration, field_name
+from patcher.workload.readers.fields import RowError, duration, field_name, flag
 from patcher.workload.readers.json_rows import Row
 
 NO_GENERATION = {"@left_out": "no generation, such as an embedding"}
@@ -27,7 +27,7 @@ def litellm_calls(rows: Iterable[Row]) -> Iterator[Row]:
         body = parameters if isinstance(parameters, dict) else {}
         if "completion" not in kind and not row.get("completion_tokens"):
             yield NO_GENERATION
-        elif row.get("cache_hit") is True:
+        elif flag(row, "cache_hit"):
             yield {"@left_out": "answered from the gateway's cache"}
         else:
             is_chat = kind in _LITELLM_CHATS and isinstance(row.get("messages"), list)

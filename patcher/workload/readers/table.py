@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from patcher.workload.readers.fields import RowError, field_name, without_thousands_points
+from patcher.workload.readers.fields import MISSING, RowError, field_name, without_thousands_points
 from patcher.workload.readers.json_rows import Row
-from patcher.workload.readers.layouts import LAYOUTS, REQUIRED, Layout, matching
+from patcher.workload.readers.layouts import COLUMNS, LAYOUTS, REQUIRED, Layout, matching
 from patcher.workload.readers.lines import Lines
 
 _MAX_HEADER_CHARACTERS = 10_000
@@ -18,6 +18,11 @@ _KNOWN_KEYS = {
     for paths in layout.columns.values()
     for path in paths
 }
+_LABELS = [
+    field_name(path)
+    for role in ("session", "tenant", "service_tier", "model", "cache_salt", "request_id")
+    for path in COLUMNS[role]
+]
 
 
 class Header(NamedTuple):
@@ -81,6 +86,8 @@ def table_rows(header: Header, text: Iterable[str], lines: Lines) -> Iterator[Ro
                 raise RowError(f"{len(cells)} cells, but the header has {width}")
             cells += [""] * (width - len(cells))
             row = dict(zip(header.keys, cells, strict=False))
+            # Or all rows with no session would be read as one session, named None.
+            row |= {key: "" for key in _LABELS if row.get(key) in MISSING}
             if header.delimiter == ";":  # Spreadsheets use it where the comma marks decimals.
                 row |= {key: without_thousands_points(row[key]) for key in header.lengths}
             yield row

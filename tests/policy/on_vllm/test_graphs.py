@@ -11,7 +11,13 @@ from benchmarks.regret.draws import UNEVEN
 from patcher.engine.core import graph_arguments
 from patcher.launch.capture import largest_graph
 from patcher.policy.vllm_view.graphs import Graphs
+from patcher.sim.calibration.recorded_server import RecordedServer
+from patcher.sim.cost import REFERENCE
 from patcher.sim.effects import Effects
+from patcher.sim.job import Job
+from patcher.sim.run import Simulation
+from patcher.workload import load_trace
+from patcher.workload.recording_files import load_recording
 
 from . import cases
 from .harness import Server, adaptive
@@ -53,19 +59,20 @@ def test_without_graphs_for_prefills_there_is_no_jump(arguments):
 
 @pytest.mark.parametrize("has_workers", [False, True])
 @pytest.mark.parametrize("compile_s", [0, 14])
-def test_the_launch_time_is_learned_whatever_compiles(mode, has_workers, compile_s):
+def test_the_launch_time_and_the_price_are_learned_whatever_compiles(mode, has_workers, compile_s):
     effects = replace(UNEVEN, has_workers=has_workers, compile_s=compile_s)
-    server = on_a_gpu(30, seqs=64, effects=effects, **mode)
-    chunks_of(server, 20_000, prompts=2)
+    server = on_a_gpu(30, seqs=32, effects=effects, **mode)
+    chunks_of(server, 20_000, prompts=12)
     model = server.guard.control.model
     assert model.launch.measured_s == pytest.approx(0.030, rel=0.1)
-    assert model.price.per_token == pytest.approx(4.6e-6, rel=0.5)
+    assert model.price.of(0, 8000) == pytest.approx(server.cost.alone_seconds(8000), rel=0.25)
 
 
-def test_where_the_host_is_the_limit_steps_fill_the_largest_graph(mode):
+def test_where_the_host_is_the_limit_steps_stay_in_graphs(mode):
     server = on_a_gpu(100, **mode)
-    chunks_of(server, 8000, prompts=4)
-    assert median(chunks_of(server, 8000, prompts=4)) == 511
+    chunks_of(server, 8000, prompts=6)
+    sizes = chunks_of(server, 8000, prompts=4)
+    assert 256 < median(sizes) <= max(sizes) < 512
 
 
 def test_where_graphs_are_small_steps_are_large_enough_to_hide_their_launch(mode):
@@ -136,3 +143,15 @@ def test_a_small_model_gains(play_both, launch_ms, trace):  # noqa: F811
     theirs, ours = (times_of(run.results) for run in play_both(pair))
     assert ours.mean_request_s <= 0.85 * theirs.mean_request_s
     assert ours.total_s <= 1.02 * theirs.total_s
+
+
+def test_a_recording_gives_the_graphs_and_the_launch_time(tmp_path, mode):
+    arguments = {"max_num_seqs": 32, "max_cudagraph_capture_size": 256, **mode}
+    trace = load_trace("poisson:rate=3,prompt=100-3000,output=20,requests=80")
+    simulation = Simulation(Job(trace, REFERENCE, arguments | {"record_trace": str(tmp_path)}))
+    simulation.run()
+    simulation.engines[0].guard.close()
+    recording = load_recording(tmp_path)
+    server = RecordedServer(recording, recording.latest)
+    assert server.settings.values()["max_cudagraph_capture_size"] == 256
+    assert server.cost_file().machine.cost.launch_ms == pytest.approx(30, rel=0.2)

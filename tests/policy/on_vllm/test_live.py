@@ -211,3 +211,28 @@ def test_it_is_refused_where_ranks_must_schedule_alike(tmp_path):
             prefill_live_profile="live.yaml",
             distributed_executor_backend="external_launcher",
         )
+
+
+@pytest.mark.parametrize(
+    "change", ["max_num_partial_prefills: 3\n", "max_num_partial_prefills: 1\n"]
+)
+@pytest.mark.parametrize(
+    ("flag", "knobs"),
+    [
+        ("--tenant-header", {"tenant_header": "x-tenant"}),
+        ("--shed-late", {"shed_late": True, "target_ttft_ms": 2000}),
+    ],
+)
+def test_another_policy_cannot_drop_tenants_or_shedding(live, log, change, flag, knobs):
+    server = live(**adaptive(), **knobs)
+    server.change(change)
+    server.step()
+    assert in_force(server) == "adaptive"
+    assert f"{flag} needs --prefill-policy adaptive. Nothing has changed." in log.text
+
+
+def test_a_profile_that_turns_shedding_off_may_change_the_policy(live):
+    server = live(**adaptive(), shed_late=True, target_ttft_ms=2000)
+    server.change("max_num_partial_prefills: 1\nshed_late: off\n")
+    server.step()
+    assert in_force(server) == "stock"

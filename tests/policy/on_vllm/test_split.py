@@ -132,8 +132,10 @@ def test_an_abort_on_the_prefill_node_leaks_nothing(mode):
 def test_only_the_prefill_node_refuses_and_it_then_holds_nothing(mode):
     split = Split(prefill={"target_ttft_ms": 1000}, **SHEDDING, **mode)
     for node in (split.prefill, split.decode):
-        node.submit("so that a step is timed", 2000, 3)
-        node.run()
+        for number in range(6):
+            node.submit(f"so that steps are timed {number}", 2000, 3)
+            node.run()
+        node.submit("so that it is not idle", 10, 3)
     refused = [split.prefill.prefill("huge", 100_000), split.decode.submit("local", 9000)]
     split.send(["remote"], 9000, 5)
     assert split.held_blocks() == [0, 0]

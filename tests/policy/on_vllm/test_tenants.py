@@ -230,3 +230,49 @@ def test_one_tenant_changes_no_step(draw):
         tally.require(steps(scenario) == steps(scenario, tenant_header="x"), "the steps differ")
 
     search(both_agree, draw, range(2 if draw is scenarios.with_holding else 10))
+
+
+@pytest.mark.parametrize("prompts", [1, 2])
+def test_a_long_prompt_does_not_wait_out_an_overload_of_small_tenants(prompts, mode):
+    server = warm(seqs=256, **mode)
+    start, sent, document = server.now, 0, None
+    while not (document and document.num_output_tokens):
+        while server.now >= start + sent / 22:
+            send(server, f"user {sent}", 2000, 100)
+            sent += 1
+        if not document and server.now > start + 2:
+            document = send(server, "reader", 20_000, count=prompts)
+        server.step()
+        assert server.now < start + 2 + 7 * prompts
+
+
+@pytest.mark.parametrize("slowdown", [1, 100], ids=["a GPU", "a CPU"])
+def test_a_flooders_loose_target_gets_no_other_tenant_refused(slowdown):
+    knobs = {
+        "target_ttft_ms": 120 * slowdown,
+        "shed_late": True,
+        "tenant_weights": "chat=3,batch=1",
+    }
+    server = Server(ROOMY, 8192, 16, **TENANTS | knobs)
+    server.cost = replace(server.cost, step_overhead_ms=10).scaled(slowdown)
+    for length in (300, 1000, 3000, 9000, 500, 100):
+        send(server, "warm-up", length, 20)
+        server.run()
+    send(server, "batch", 9000, 30, count=25, target_ttft_ms=600_000 * slowdown)
+    for _ in range(8):
+        chat = send(server, "chat", 100, 3)
+        assert not chat.is_finished()
+        until(server, chat.is_finished, seconds=60 * slowdown)
+
+
+def test_refusals_and_targets_are_counted_for_the_tenants_in_the_weights():
+    server = warm(target_ttft_ms=1000, shed_late=True, tenant_weights="a/b=2")
+    server.guard.take_metrics()
+    send(server, "secret-key", 100)
+    send(server, "a/b", 6000, count=20)
+    server.run()
+    counts = Counter(server.guard.take_metrics())
+    assert counts["tenant_refusals/a/b"] == counts["refusals/default"] > 0
+    assert counts["tenant_targets/ttft/met/a/b"] == counts["targets/default/ttft/met"] - 1
+    assert counts["tenant_targets/ttft/met/*"] == 1
+    assert "secret-key" not in str(counts)

@@ -10,7 +10,7 @@ import yaml
 from patcher.cli.main import main
 from patcher.knobs.env_file import EnvFile
 from patcher.knobs.resolve import resolve
-from patcher.sim.cost import REFERENCE
+from patcher.sim.cost import REFERENCE, SMOOTH
 from patcher.sim.job import Job
 from patcher.workload import load_trace
 from tests.launch.helpers import VARIABLES
@@ -70,7 +70,7 @@ def test_the_saved_setting_gives_the_figures_that_tune_showed(command):
 
 
 def test_a_recording_needs_nothing_else_and_is_reproduced_first(command, shared_simulator):
-    machine = replace(REFERENCE, cost=REFERENCE.cost.scaled(3))
+    machine = replace(SMOOTH, cost=SMOOTH.cost.scaled(3))
     knobs = {"max_num_batched_tokens": 2048, "max_num_seqs": 128}
     job = Job(load_trace("trace"), machine, knobs | {"async_scheduling": False})
     rows = [

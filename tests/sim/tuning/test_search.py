@@ -13,7 +13,7 @@ from patcher.knobs.resolve import resolve
 from patcher.launch.plan import plan_launch
 from patcher.report.tuning_text import format_tuning, verdict_lines
 from patcher.results import RequestResult, Targets
-from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
+from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID, DefaultGraphs
 from patcher.sim.job import Run
 from patcher.sim.pool import SettingRefused
 from patcher.sim.tuning.candidate import Candidate
@@ -208,7 +208,7 @@ def test_a_current_setting_off_the_ladders_can_win():
     tuning = tuned(
         lambda knobs, *_: 10 if knobs.get("max_num_seqs") == 37 else 900, current=current
     )
-    assert tuning.winner.knobs == {"max_num_seqs": 37}
+    assert tuning.winner.knobs == {"max_num_seqs": 37, "max_cudagraph_capture_size": 40}
     assert "no need to change it" in verdict(tuning)
 
 
@@ -223,9 +223,10 @@ def test_what_the_operator_chose_is_kept_or_said_to_be_lost():
     own = {"kv_offload_gib": 8, "target_ttft_ms": 700, "shed_late": 1}
     current = resolve(own | {"target_itl_ms": 500}, {})
     assert tuned(bowl(target_itl_ms=35), current=current).winner.knobs.items() >= own.items()
-    tuning = tuned(lambda knobs, *_: 900 if "shed_late" in knobs else 10, current=current)
+    current = resolve({"kv_offload_gib": 8, "target_ttft_ms": 700, "target_itl_ms": 500}, {})
+    tuning = tuned(lambda knobs, *_: 900 if "target_ttft_ms" in knobs else 10, current=current)
     assert (tuning.winner.policy, tuning.winner.knobs["kv_offload_gib"]) == ("stock", 8)
-    assert "without the current TARGET_TTFT_MS, SHED_LATE" in verdict(tuning)
+    assert "without the current TARGET_TTFT_MS." in verdict(tuning)
 
 
 @pytest.mark.parametrize(("own", "found"), [(None, 360), (200, 200)])
@@ -272,3 +273,32 @@ def test_serve_accepts_the_ends_of_every_ladder(machine):
             budget = candidate.knobs.get("max_num_batched_tokens", 0)
             assert budget <= machine.default_budget
             assert not machine.shape.hybrid or budget % 1072 == 0
+
+
+@pytest.mark.parametrize(
+    "promised", [{"tenant_header": "x-team"}, {"shed_late": 1, "target_ttft_ms": 900}]
+)
+def test_no_setting_is_proposed_that_drops_tenants_or_shedding(promised):
+    current = resolve({"prefill_policy": "adaptive"} | promised, {})
+    tuning = tuned(lambda knobs, *_: 3000 if "prefill_policy" in knobs else 500, current=current)
+    assert tuning.winner.knobs.items() >= promised.items()
+    assert tuning.contenders["best stock"].value > tuning.winner.value
+
+
+@pytest.mark.parametrize(
+    ("graphs", "capture_size"),
+    [
+        (DefaultGraphs.BY_SEQUENCES, 512),
+        (DefaultGraphs.COARSE_GRID, None),
+        (DefaultGraphs.NONE, None),
+    ],
+)
+def test_fewer_sequences_keep_the_graphs_where_they_would_shrink(graphs, capture_size):
+    machine = replace(REFERENCE, default_graphs=graphs)
+    knobs = tuned(
+        lambda knobs, *_: 3 * knobs.get("max_num_seqs", 256), machine=machine
+    ).winner.knobs
+    assert knobs["max_num_seqs"] < 64
+    assert knobs.get("max_cudagraph_capture_size") == capture_size
+    drafting = {name.upper(): str(value) for name, value in knobs.items()} | {"MAX_NUM_SEQS": "192"}
+    assert plan_launch(["--spec-tokens", "3"], drafting).settings.warnings == []
