@@ -65,7 +65,7 @@ def step_limit(
     fixed_s = model.besides_tokens(Work(decodes, chunks=1))
     per_token, per_pair = model.price
 
-    def option(tokens: int) -> _Option:
+    def option(tokens: int, start: float = start) -> _Option:
         total, attention_s = decodes.tokens + tokens, per_pair * tokens * (start + tokens / 2)
         seconds = fixed_s + attention_s + model.for_tokens(graphs.round_up(total))
         least_s = launch_s if total > graphs.largest else 0.0
@@ -91,9 +91,9 @@ def step_limit(
     # read faster that way.
     in_graphs_s = launch_s / SAME**2
     if in_graph >= _LEAST_CHUNK and option(in_graph).seconds < in_graphs_s < limit.seconds:
-        tokens = within(SAME * limit.seconds, budget)
-        inside, beyond = option(in_graph), option(max(tokens, in_graph))
-        if beyond.work_s * inside.seconds <= inside.work_s * beyond.seconds:
+        tokens = max(in_graph, within(SAME * limit.seconds, budget))
+        average_in_graph = option(in_graph, start + (tokens - in_graph) / 2)
+        if tokens / in_graph * average_in_graph.seconds <= option(tokens).seconds:
             return limit._replace(seconds=in_graphs_s)
     if launch_s <= limit.seconds < SAME * launch_s:
         # A step that ends with its launch says nothing of the device, which might have done more.
@@ -125,8 +125,10 @@ def _cheapest(
             return Limit(usual_s)
     least_s, is_reachable = max(small_s, efficient_s), options[0][0] <= waiters.target_s
     if not (is_late := least_s > waiters.target_s and waiters.urgency() >= 1):
-        # A target that no step can keep is worth no more than any small step.
-        least_s = _shortest_s(options, _FOR_THE_TARGET * least, unit) if is_reachable else small_s
+        # A target that the decodes alone miss is worth no more than any small step.
+        is_hopeless = model.has_timed_decodes and alone_s > waiters.target_s
+        worth = _FOR_SMALL_STEPS if is_hopeless else _FOR_THE_TARGET
+        least_s = _shortest_s(options, worth * least, unit)
     if least_s <= waiters.target_s:
         return Limit((1 - MARGIN) * waiters.target_s)
     if not is_reachable:

@@ -122,6 +122,11 @@ class StepTimeModel:
         """Whether so many prefills have been timed that a pause in one or two decides nothing."""
         return len(self._ratios) == _RECENT_STEPS
 
+    @property
+    def has_timed_decodes(self) -> bool:
+        """Until then, the time of a step without a prefill is a guess from those with one."""
+        return self._counts[0] >= _RECENT_STEPS
+
     def set_budget(self, budget: int) -> None:
         self.budget = budget
         self._adopt(self._pace)
@@ -209,7 +214,9 @@ class StepTimeModel:
         if not (beyond := [self.on_device(work) for work in steps if self.is_beyond_graphs(work)]):
             return seconds
         launch_s = self.launch.seconds
-        if self.launch.is_due or (min(beyond) < launch_s and seconds <= SAME**2 * predicted):
+        # The noise in a sum of steps is smaller than in one, by the root of their number.
+        is_as_predicted = seconds <= predicted * SAME ** (2 / math.sqrt(len(steps)))
+        if self.launch.is_due or (min(beyond) < launch_s and is_as_predicted):
             return 0.0
         if seconds <= SAME * launch_s and predicted > SAME**2 * seconds:
             # The curve is too high, by an unknown amount. Lowered only as far as the launch time,

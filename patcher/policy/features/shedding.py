@@ -91,14 +91,15 @@ class WithShedding(Adaptive):
         partial = [r for r in running if r.is_prefill_chunk and not is_flex(r)]
         keys = self._rivals(request, waiting + partial)
         pace, step_s = self._pace(len(keys))
+        # The steps in flight come first, unless they belong to prompts that do not count for it.
+        is_behind_steps = running and all(r in keys for r in partial)
+        delay_s = max(2, self._release.steps_in_flight) * step_s if is_behind_steps else 0.0
         waiting, partial = ([r for r in some if r in keys] for some in (waiting, partial))
 
         def prompt(request: Request) -> _Prompt:
             slack_s = state_of(request).arrived + ttft_target_s(request, self.config) - now
             return _Prompt(keys[request], self._work_left(request) * pace, slack_s)
 
-        # The steps in flight come first.
-        delay_s = max(2, self._release.steps_in_flight) * step_s if running else 0.0
         if self._finishes:
             each_s = (now - self._finishes[0]) / len(self._finishes)
             delay_s += each_s * self._places_lacking([*waiting, request], partial)

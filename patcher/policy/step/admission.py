@@ -84,7 +84,7 @@ class Admission:
         batch, request = self._batch, chunk.request
         # What a request that holds blocks still needs is already set aside.
         blocks = 0 if holds_blocks(request) else self._cache.blocks_needed(request)
-        blocks += chunk.attempt.retry.extra_blocks
+        blocks += chunk.attempt.retry.extra_blocks + self._release.blocks_for_drafts(request)
         if chunk.usable < chunk.left or chunk.left > chunk.block:
             blocks += self._release.state_blocks(chunk.left // chunk.block)
         rules, budget = self._rules, batch.budget_offered

@@ -95,7 +95,11 @@ class Step:
 
     def admits(self, request: Request, computed: int, num_new_tokens: int) -> bool:
         chunk = self._chunks.get(request)
-        allowed = chunk is not None and self._keeps_limits(chunk, computed + num_new_tokens)
+        allowed = (
+            chunk is not None
+            and not self._would_repeat_a_prefix(chunk, computed)
+            and self._keeps_limits(chunk, computed + num_new_tokens)
+        )
         self._answered[request] = allowed
         return allowed
 
@@ -197,6 +201,12 @@ class Step:
             if not chunk.num_new_tokens and chunk.request in self._queue:
                 self._queue.put(chunk.request)  # it is first in line for what is left
         self._plan(batch)
+
+    def _would_repeat_a_prefix(self, chunk: Chunk, computed: int) -> bool:
+        """A hit smaller than planned may leave it with a prefix that another is computing."""
+        shared = self._parts.cache.shared_prefix
+        others = self._left_partial() if computed < chunk.start else ()
+        return any(shared(chunk.request, r, max(computed, r.num_computed_tokens)) for r in others)
 
     def _keeps_limits(self, chunk: Chunk, end: int) -> bool:
         request = chunk.request

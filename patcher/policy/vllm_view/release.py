@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from math import ceil
 from typing import Any, Protocol
 
 
@@ -60,6 +61,7 @@ class Scheduler(Protocol):
     max_num_scheduled_tokens: int
     num_sampled_tokens_per_step: int
     num_spec_tokens: int
+    num_lookahead_tokens: int
     num_waiting_for_streaming_input: int
     need_mamba_block_aligned_split: bool
     # Ours.
@@ -110,7 +112,8 @@ class Release:
         kinds = [type(group).__name__ for group in groups]
         self.attention_groups = [i for i, kind in enumerate(kinds) if "FullAttention" in kind]
         # Other groups reuse their blocks as a request grows.
-        self.blocks_per_token: float = sum(1 / groups[i].block_size for i in self.attention_groups)
+        self._block_sizes: list[int] = [groups[i].block_size for i in self.attention_groups]
+        self.blocks_per_token = sum(1 / size for size in self._block_sizes)
         self._state_groups = kinds.count("MambaManager")
         self.steps_in_flight: int = scheduler.vllm_config.max_concurrent_batches
         # Those that keep a recurrent state wherever a chunk ends. Newer releases do only if asked.
@@ -189,6 +192,12 @@ class Release:
         }
         taken = {name: arguments[name] for name in self._count_parameters & arguments.keys()}
         return int(self._count_blocks(**taken))
+
+    def blocks_for_drafts(self, request: Request) -> int:
+        """vLLM's count for a prompt leaves out the slots for drafts that its last chunk takes."""
+        scheduler, end = self._scheduler, request.num_tokens
+        with_drafts = min(end + scheduler.num_lookahead_tokens, scheduler.max_model_len)
+        return sum([ceil(with_drafts / size) - ceil(end / size) for size in self._block_sizes])
 
     def is_ready(self, request: Request) -> bool:
         """Whether vLLM's waiting loop would let the request through, were it to look now."""

@@ -79,6 +79,8 @@ class Room:
             scheduler = self._scheduler
             loading = self._release.waiting_with_blocks()
             owed = sum(map(scheduler._request_remaining_blocks, (*self._prefilling, *loading)))
+            if scheduler.num_lookahead_tokens:
+                owed += sum(map(self._release.blocks_for_drafts, self._prefilling))
             watermark = scheduler.kv_cache_manager.watermark_blocks if scheduler.running else 0
             self._free = self._pool.get_num_free_blocks() - watermark - owed
         return self._free

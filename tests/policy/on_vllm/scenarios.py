@@ -1,6 +1,6 @@
 """Random servers and traffic. Each follows from a seed alone, whatever the source says."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from unittest import mock
 
@@ -79,6 +79,16 @@ class Scenario:
     compile_s: float = 0
     has_workers: bool = False
 
+    @staticmethod
+    def written_as(written):
+        """The reverse of `as_written`."""
+        parts = {
+            "shape": ModelShape(**written["shape"]),
+            "arrivals": tuple(Arrival(**arrival) for arrival in written["arrivals"]),
+            "changes": tuple(Change(**change) for change in written.get("changes", ())),
+        }
+        return Scenario(**written | parts)
+
     @property
     def cost(self):
         return replace(SMOOTH.cost.scaled(self.slowdown), launch_ms=self.launch_ms)
@@ -139,6 +149,16 @@ class Scenario:
         # Some releases run an async pipeline only on the V2 runner, which a GPU host would pick.
         with mock.patch("vllm.config.vllm.HAS_TRITON", True):
             return Server(self.shape, self.budget, self.seqs, **arguments)
+
+
+def as_written(value):
+    """Plain values without the defaults, as regressions.yaml holds a scenario."""
+    if isinstance(value, tuple):
+        return list(map(as_written, value))
+    if not is_dataclass(value):
+        return value
+    defaults = {field.name: field.default for field in fields(value)}
+    return {name: as_written(own) for name, own in vars(value).items() if own != defaults[name]}
 
 
 def crowded(rng):

@@ -4,6 +4,10 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+import yaml
+
+from .scenarios import as_written
+
 # Fewer excuses than this say nothing about their share.
 FEW = 4
 
@@ -62,7 +66,8 @@ def search(holds, draw, seeds, only="", shrink=True):
         except Exception as error:
             if shrink:
                 scenario = _fewest_arrivals(holds, scenario, only, _summary(error))
-            error.add_note(f"{draw.__name__}, seed {seed}: {scenario}")
+            written = yaml.safe_dump(as_written(scenario), default_flow_style=None, sort_keys=False)
+            error.add_note(f"{draw.__name__}, seed {seed}. For regressions.yaml:\n{written}")
             raise
     print(tally)
     tally.check_caps()

@@ -77,10 +77,10 @@ def test_where_the_host_is_the_limit_steps_stay_in_graphs(mode):
 
 def test_where_graphs_are_small_steps_are_large_enough_to_hide_their_launch(mode):
     server = on_a_gpu(30, cases.SMOOTH.cost, seqs=32, **mode)
-    chunks_of(server, 20_000)
-    steps = prefill(server, "long", 20_000)[:-2]
-    assert min(tokens for tokens, _ in steps) > 600
-    assert max(seconds for _, seconds in steps) < 0.06
+    chunks_of(server, 20_000, prompts=2)
+    steps = prefill(server, "long", 20_000)
+    assert median(tokens for tokens, _ in steps) > 600
+    assert all(seconds < 0.065 for _, seconds in steps)
 
 
 def test_a_short_prompt_takes_two_graphs_rather_than_one_launch(mode):

@@ -1,13 +1,19 @@
 """Random traffic on the real scheduler. Seeded and quick; `--examples N` searches further."""
 
 import random
+from pathlib import Path
 
 import pytest
+import yaml
 
 from . import properties, scenarios
 from .playback import Playback
+from .scenarios import Scenario
 from .search import Tally, search
 from .test_upstream_faults import OLD_RUNNER_GONE
+
+REGRESSIONS = yaml.safe_load(Path(__file__).with_name("regressions.yaml").read_text())
+STOCKS_STEPS = "stocks_steps"
 
 
 @pytest.fixture
@@ -45,41 +51,11 @@ def test_the_rules_hold(holds, draw, usually, seeds):
     search(holds, draw, seeds(usually))
 
 
-@pytest.mark.parametrize(
-    ("holds", "draw", "seed"),
-    [
-        # Three loads from the host tier fill the cache, and the first cannot start.
-        (properties.shared_rules, scenarios.with_a_host_tier, 7_000_179),
-        # A preempted request ends while it waits in a hold.
-        (properties.adaptive_rules, scenarios.with_classes, 7_000_323),
-    ],
-)
-def test_rare_scenarios_end_and_leave_nothing_behind(holds, draw, seed):
-    search(holds, draw, [seed], only="leak", shrink=False)
-
-
-SLOTS, ADAPTIVE = properties.slots_rules, properties.adaptive_rules
-RARE = {
-    "output lands after a preemption": (SLOTS, scenarios.crowded, 886_288_553),
-    "every slot may be long": (SLOTS, scenarios.with_a_drafter, 778_622_228),
-    "one token is not padded": (SLOTS, scenarios.with_a_drafter, 9_000_619),
-    "a window goes unused": (ADAPTIVE, scenarios.with_a_drafter, 9_001_305),
-    "vLLM cuts at a junction": (ADAPTIVE, scenarios.with_a_drafter, 682_190_618),
-    "the learned depth changes": (ADAPTIVE, scenarios.crowded, 7_000_078),
-    "the first in line waits for a prefix": (ADAPTIVE, scenarios.crowded, 9_000_448),
-    "a prefix's only waiter is aborted": (ADAPTIVE, scenarios.with_classes, 7_000_007),
-    "one becomes ready in a standstill": (ADAPTIVE, scenarios.crowded, 9_000_192),
-    "flex work in a pipeline": (ADAPTIVE, scenarios.with_classes, 9_000_546),
-    "the same, with a prompt waiting": (ADAPTIVE, scenarios.with_classes, 9_002_064),
-    "the tier lacks a state": (properties.shared_rules, scenarios.with_a_host_tier, 7_000_084),
-    "held prompts keep falling due": (properties.holding_rules, scenarios.with_holding, 9_000_288),
-    "the overdue shares a prefix": (properties.holding_rules, scenarios.with_holding, 270_272_440),
-}
-
-
-@pytest.mark.parametrize(("holds", "draw", "seed"), RARE.values(), ids=RARE)
-def test_the_rules_hold_in_rare_scenarios(holds, draw, seed):
-    holds(draw(random.Random(seed)), Tally())
+@pytest.mark.parametrize("name", [n for n, r in REGRESSIONS.items() if r["holds"] != STOCKS_STEPS])
+def test_the_rules_hold_where_they_once_broke(name):
+    regression = REGRESSIONS[name]
+    holds = getattr(properties, regression["holds"])
+    holds(Scenario.written_as(regression["scenario"]), Tally(regression.get("only", "")))
 
 
 def test_with_the_flags_unset_every_step_is_stocks(seeds, stock, release):
@@ -102,4 +78,7 @@ def test_with_the_flags_unset_every_step_is_stocks(seeds, stock, release):
         ours, theirs = ([list(b.tokens.items()) for b in run[:end]] for run in (ours, theirs))
         tally.require(ours == theirs, "stock: the steps differ")
 
-    search(both_agree, scenarios.crowded, [976_428_215, *seeds(15)])
+    for regression in REGRESSIONS.values():
+        if regression["holds"] == STOCKS_STEPS:
+            both_agree(Scenario.written_as(regression["scenario"]), Tally())
+    search(both_agree, scenarios.crowded, seeds(15))

@@ -95,3 +95,16 @@ def test_a_short_prompt_passes_a_streamed_turn(mode):
     assert 100 < session.num_computed_tokens < 60_000
     short = server.submit("short", 200)
     until(server, lambda: short.num_output_tokens, seconds=0.1)
+
+
+def test_a_prompt_whose_stored_prefix_has_gone_waits_for_the_one_that_is_computing_it(mode):
+    server = with_remote({"second": (8192, False)}, shape=ROOMY, seqs=2, **adaptive(None), **mode)
+    shared = list(range(8192))
+    server.submit("has a sequence", 100, output=1000)
+    server.submit("first", 30_000, prefix=shared)
+    server.step()
+    server.submit("second", 8300, prefix=shared)
+    server.step()
+    server.scheduler.connector.answers["second"] = (0, False)
+    server.abort("has a sequence")
+    assert sum(step.get("second", 0) for step in server.run()) == 8300 - 8192
