@@ -6,11 +6,11 @@ from pathlib import Path
 
 from patcher.report.text import format_table
 from patcher.results import Summary, Targets
-from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
+from patcher.sim.cost import SMOOTH
 from patcher.workload import Trace, load_trace
 from patcher.workload.builtin import generate
 
-from .runner import Case, Runner
+from .runner import SMOOTH_HYBRID, Case, Runner
 from .sections import GOOD, METRICS, WORST_TTFT, azure, headline_cases, number
 from .settings import ADAPTIVE, DEFAULTS, TARGET_MS, Setting, Space, policy, with_target
 
@@ -18,9 +18,9 @@ SECONDS, LONGEST_PAUSE_S = 1800, 60
 RECORDED = "claude_code"
 OUTGROWN = ("32 synthetic agents", "16 recorded sessions", "48 recorded sessions, host tier")
 TARGETS = Targets(ttft_ms=2000, tpot_ms=50)
-TIER_GIB = round(1_600_000 * REFERENCE.kv_bytes_per_token / 2**30, 1)
+TIER_GIB = round(1_600_000 * SMOOTH.kv_bytes_per_token / 2**30, 1)
 # The recordings share prefixes in blocks of 64 tokens. Smaller ones only take longer to run.
-COARSE = replace(REFERENCE, shape=replace(REFERENCE.shape, block_size=64))
+COARSE = replace(SMOOTH, shape=replace(SMOOTH.shape, block_size=64))
 FOR_SESSIONS = Space(
     {
         "sequences": (2, 4, 6, 10, 256),
@@ -54,7 +54,7 @@ def session_cases(traces: Path, is_held_out: bool = False) -> list[Case]:
     return [
         Case("8 synthetic agents", few, TARGETS),
         Case("32 synthetic agents", many, TARGETS),
-        Case("32 synthetic agents, hybrid", many, TARGETS, REFERENCE_HYBRID),
+        Case("32 synthetic agents, hybrid", many, TARGETS, SMOOTH_HYBRID),
         Case("16 recorded sessions", some, TARGETS, COARSE),
         Case("16 recorded sessions, host tier", some, TARGETS, COARSE, tier),
         Case("48 recorded sessions, host tier", more, TARGETS, COARSE, tier),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, Literal, TypeVar
 
@@ -10,7 +10,7 @@ from benchmarks.remembered import Remembered
 from patcher.report.text import format_table
 from patcher.results import Summary, Targets
 from patcher.results.summarise import summarise
-from patcher.sim.cost import REFERENCE, Machine
+from patcher.sim.cost import REFERENCE_HYBRID, SMOOTH, Machine
 from patcher.sim.job import Job
 from patcher.sim.simulator import Simulator
 from patcher.workload import Trace
@@ -19,6 +19,8 @@ from .settings import DEFAULTS, Setting, Space, stock
 
 # A search goes on along an axis until the score is this much under the best.
 _CLEARLY_WORSE = 0.02
+
+SMOOTH_HYBRID = replace(REFERENCE_HYBRID, cost=SMOOTH.cost)
 
 # Which of stock's settings run: a search, the point where it would start, or the defaults alone.
 Effort = Literal["search", "start", "defaults"]
@@ -35,7 +37,7 @@ class Case:
     name: str
     trace: Trace
     targets: Targets
-    machine: Machine = REFERENCE
+    machine: Machine = SMOOTH
     arguments: dict[str, object] = field(default_factory=dict)  # For every setting.
 
     def job(self, setting: Setting) -> Job:

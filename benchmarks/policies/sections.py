@@ -8,10 +8,10 @@ from pathlib import Path
 from benchmarks.simulator_speed import MOONCAKE
 from patcher.report.text import format_table
 from patcher.results import Summary
-from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
+from patcher.sim.cost import REFERENCE, SMOOTH
 from patcher.workload import Trace, load_trace
 
-from .runner import Case, Runner, Runs, good
+from .runner import SMOOTH_HYBRID, Case, Runner, Runs, good
 from .settings import (
     ADAPTIVE,
     BUDGETS,
@@ -94,7 +94,7 @@ def number(value: float) -> str:
 
 def headline(runner: Runner, traces: Path) -> Iterator[str]:
     ours = (SLOTS, *without_and_with_target("adaptive"))
-    for case in headline_cases(traces):
+    for case in (replace(smooth, machine=REFERENCE) for smooth in headline_cases(traces)):
         grid = [stock(budget, threshold) for budget in BUDGETS for threshold in THRESHOLDS[2:]]
         grid += [stock(budget, 256, "adaptive T") for budget in BUDGETS]
         grid += [stock(budget, t, "window") for budget in (1024, 4096) for t in (0, 256)]
@@ -119,7 +119,7 @@ def hybrid(runner: Runner, traces: Path) -> Iterator[str]:
         ADAPTIVE,
         *(with_target("adaptive", target_ms) for target_ms in (25, 50, 100, 200)),
     ]
-    case = Case("trace-round1", load_trace("trace-round1"), good(TARGET_MS), REFERENCE_HYBRID)
+    case = Case("trace-round1", load_trace("trace-round1"), good(TARGET_MS), SMOOTH_HYBRID)
     runs = runner.run(case, search + ours)
     points = {s: (METRICS[MEAN_TTFT](run), METRICS[MEAN_TPOT](run)) for s, run in runs.items()}
 
@@ -140,7 +140,7 @@ def hybrid(runner: Runner, traces: Path) -> Iterator[str]:
 
 def further_cases(runner: Runner, traces: Path) -> Iterator[str]:
     mixed, usual = load_trace("mixed"), good(TARGET_MS)
-    slower, faster = (replace(REFERENCE, cost=REFERENCE.cost.scaled(x)) for x in (3, 1 / 3))
+    slower, faster = (replace(SMOOTH, cost=SMOOTH.cost.scaled(x)) for x in (3, 1 / 3))
     cases = [
         *(
             Case(f"Mooncake from {n}, x 3.6", mooncake(traces, n).scale_time(3.6), usual)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from patcher.report.text import format_table
 from patcher.results import Summary
-from patcher.sim.cost import REFERENCE
+from patcher.sim.cost import SMOOTH
 from patcher.sim.job import Run
 from patcher.workload import Request, Trace
 from patcher.workload.prefix_tree import ROOT, PrefixTree
@@ -103,8 +103,8 @@ def _backlogs(runner: Runner, seed: int) -> str:
 
 
 def _share_of_a(run: Run) -> float:
-    cost, work_s = REFERENCE.cost, {"a": 0.0, "b": 0.0}
-    budget = REFERENCE.default_budget
+    cost, work_s = SMOOTH.cost, {"a": 0.0, "b": 0.0}
+    budget = SMOOTH.default_budget
     per_token_s = cost.layers_seconds(budget, 1) / budget
     for result in run.results:
         if result.output_tokens:
