@@ -1,7 +1,7 @@
-"""Files that commit 6df6148 really wrote keep their meaning. Never edit or regenerate them.
+"""Files that released commits really wrote keep their meaning. Never edit or regenerate them.
 
-The recording is of vLLM 0.35.0's scheduler on the reference cost model, and cost.yaml is its fit.
-The results are of trace.jsonl.
+The recordings are of vLLM's scheduler on the smooth reference machine. From 6df6148, cost.yaml is
+the recording's fit, and the results are of trace.jsonl.
 """
 
 import json
@@ -29,6 +29,7 @@ from patcher.workload.recording_files import load_recording
 from tests.workload.samples import prompts_of, shared_lengths
 
 OLD = Path(__file__).with_name("written_by_6df6148")
+FORMAT_2 = Path(__file__).with_name("written_by_7d7e368")
 KNOBS = {
     "max_num_seqs": 8,
     "prefill_policy": "adaptive",
@@ -157,3 +158,31 @@ def test_kubernetes_values_are_still_ours_to_replace(tmp_path):
 def test_a_bucket_file_tells_what_it_was_made_for():
     lines = (OLD / "buckets.txt").read_text().splitlines()
     assert stated_limits(lines) == Limits(4096, sequences=8, budget=2048, block_size=128)
+
+
+def test_a_recording_with_tenants_and_no_graphs():
+    recording = load_recording(FORMAT_2 / "recording")
+    trace = load_trace(str(FORMAT_2 / "recording"))
+    assert lengths(trace.requests) == [(6000, 40), (2500, 5), (300, 10), (1200, 11)]
+    assert len({request.tenant for request in trace.requests}) == 2
+    assert recorded_run(recording, trace).results[0].ttft_ms == pytest.approx(169.499)
+    server = RecordedServer(recording, recording.latest)
+    assert server.settings.values()["tenant_weights"] == "chat=3"
+    cost = server.cost_file().machine.cost
+    assert cost.launch_ms == 0
+    assert cost.step_seconds([4096], [0]) == pytest.approx(0.111069, rel=0.02)
+
+
+def test_a_cost_model_with_a_curve_and_no_launch_time():
+    machine = load_cost_file(FORMAT_2 / "cost.yaml").machine
+    assert (machine.cost.curve.tokens, machine.cost.curve.ms) == (
+        (1, 16, 512, 8192),
+        (3, 12, 25, 100),
+    )
+    assert (machine.cost.launch_ms, machine.shape.kv_tokens) == (0, 130_000)
+
+
+def test_an_exported_trace_with_tenants():
+    trace = load_trace(str(FORMAT_2 / "trace.jsonl"))
+    assert [request.output_tokens for request in trace.requests] == [20, 20]
+    assert trace.requests[0].tenant == trace.requests[1].tenant is not None

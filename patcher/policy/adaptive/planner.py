@@ -91,8 +91,8 @@ class Adaptive(Planner):
         work, limits = Work.of(batch.decodes, batch.taken), dict[object, Limit]()
         pending = {c: self._key_of(c) for c in batch.chunks if not batch.is_backing_off(c)}
         if self._was_wasted() and (able := [c for c in pending if not c.was_declined]):
-            # They may hold what the others lack, and however many those are, they must not starve.
-            pending, batch.closed = {chunk: pending[chunk] for chunk in able}, Reason.DECLINED
+            # The first to start is the likeliest to hold what the others lack.
+            pending, batch.closed = {able[0]: pending[able[0]]}, Reason.DECLINED
         while batch.budget and (chunk := self._next(batch, admission, pending)):
             if chunk.was_declined and any(not other.was_declined for other in pending):
                 # vLLM may decline it again, so it is asked about the least, and takes no time.

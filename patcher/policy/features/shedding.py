@@ -37,8 +37,11 @@ class _Prompt(NamedTuple):
 
 class WithShedding(Adaptive):
     _overloaded_until = -math.inf
-    # The accepted requests that were there at the last step, or have come since.
-    _present = 0
+
+    @cached_property
+    def _accepted(self) -> set[str]:
+        """By id. vLLM reports a refused request as finished too, though it freed nothing."""
+        return set()
 
     @cached_property
     def _finishes(self) -> deque[float]:
@@ -46,20 +49,22 @@ class WithShedding(Adaptive):
         return deque(maxlen=_MOST_FINISHES)
 
     def on_queued(self, request: Request, is_new: bool, now: float) -> None:
-        self._present += is_new
+        self._accepted.add(request.request_id)
         super().on_queued(request, is_new, now)
 
     def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
-        before, self._present = self._present, len(self._scheduler.requests)
+        ended = self._accepted & output.finished_req_ids
+        self._accepted.difference_update(ended)
         if self.config.shed_late:
-            self._finishes.extend([self.now] * (before - self._present))
+            self._finishes.extend([self.now] * len(ended))
         super().on_scheduled(output, step)
 
     def refusal(self, request: Request) -> float | None:
         if not self._scheduler.requests:
             self._finishes.clear()
             self._finishes.append(self.now)
-            self._present, self._overloaded_until = 0, -math.inf
+            self._accepted.clear()
+            self._overloaded_until = -math.inf
             return None
         if not self._model.has_evidence:
             return None

@@ -60,6 +60,7 @@ class Server(Engine):
         self.requests = {}
         self.generated = Counter()
         self.finished = []
+        self.found_it_idle = set()
         # Set `clock.effects` for a floor, pauses or an image encoder's time.
         self.clock = Clock(SMOOTH.cost)
         self.clock.attach(self.scheduler)
@@ -83,6 +84,8 @@ class Server(Engine):
         """Adds a prompt that shares `prefix`, and nothing after it, with any other."""
         prompt = [*prefix, *[1000 + len(self.requests)] * (length - len(prefix))]
         fields.setdefault("arrival_time", float(len(self.requests)))
+        if not self.scheduler.requests:
+            self.found_it_idle.add(name)
         self.requests[name] = self.add(name, prompt, output, **fields)
         return self.requests[name]
 

@@ -7,6 +7,7 @@ from vllm._prefill.server.live_file import LiveFile
 
 from .adaptive_referee import AdaptiveReferee
 from .graph_referee import GraphReferee
+from .playback import Playback
 from .referee import Referee
 from .slots_referee import SlotsReferee
 
@@ -26,6 +27,23 @@ def graph_rules(scenario, tally):
 def shared_rules(scenario, tally):
     for policy in ("slots", "adaptive"):
         Referee(scenario, scenario.server(**scenario.knobs(policy)), tally, policy).judge()
+
+
+def video_rules(scenario, tally):
+    """While a video has the encoder cache, no two steps in a row go without a chunk."""
+    server = scenario.server(**scenario.knobs("adaptive"))
+    wasted = []
+
+    def watch(throttled):
+        was_reading = "0" in server.partial() and server.requests["0"].num_computed_tokens > 20
+        prompts = [
+            n for n, r in server.requests.items() if r.num_computed_tokens < r.num_prompt_tokens
+        ]
+        tokens = server.schedule(throttled).tokens
+        wasted.append(was_reading and tokens.keys().isdisjoint(prompts))
+        tally.require(wasted[-2:] != [True, True], "declined: two steps were wasted")
+
+    Playback(scenario, server).run(watch)
 
 
 def tenant_rules(scenario, tally):

@@ -75,6 +75,8 @@ class Referee:
                 self.refused.add(request)
                 self.require(self.scenario.shed_late, "refused: without the setting")
                 self.require(request not in self.step.arrived_s, "refused: after it was accepted")
+                was_idle = request.request_id in self.server.found_it_idle
+                self.require(not was_idle, "refused: by an idle server")
 
     def check_holding(self):
         """The reason is what the operator is told. `check_progress` does not take its word."""

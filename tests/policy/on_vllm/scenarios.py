@@ -334,6 +334,17 @@ def with_images(rng):
     )
 
 
+def with_a_video_among_photos(rng):
+    """The video fills the encoder cache, so vLLM declines the photos until it has been read."""
+    video = Arrival(900, 1, images=(("video", rng.choice([0, 20]), 860),))
+    photos = (
+        Arrival(90, 2, rng.randint(1, 6), images=((str(number), rng.choice([0, 20]), 60),))
+        for number in range(rng.randint(3, 14))
+    )
+    scenario = replace(crowded(rng), shape=ModelShape(1024, 20_000), seqs=16, throttle_every=1)
+    return replace(scenario, arrivals=(video, *photos), by_priority=False, encoder_tokens=900)
+
+
 def timed(rng, slowdowns=(3, 10, 30)):
     """A slow machine under a stream of short prompts and a few long ones, so that time binds."""
     slowdown, by_priority = rng.choice(slowdowns), rng.random() < 0.25

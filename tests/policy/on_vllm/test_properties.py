@@ -38,6 +38,7 @@ def seeds(pytestconfig):
         (properties.adaptive_rules, scenarios.with_a_flood, 3),
         (properties.shared_rules, scenarios.with_a_host_tier, 10),
         (properties.shared_rules, scenarios.with_images, 10),
+        (properties.video_rules, scenarios.with_a_video_among_photos, 6),
         (properties.shared_rules, scenarios.crowded_on_a_gpu, 10),
         (properties.graph_rules, scenarios.timed_on_a_gpu, 8),
         (properties.holding_rules, scenarios.with_holding, 5),
