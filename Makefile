@@ -18,16 +18,16 @@ help: ## List the targets
 
 include docker/targets.mk
 
-$(ready): pyproject.toml patcher/engine/requirements.txt
+$(ready): pyproject.toml patcher/lab/engine/requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(bin)/python -m pip install --quiet -e '.[dev]' -r patcher/engine/requirements.txt
+	$(bin)/python -m pip install --quiet -e '.[dev]' -r patcher/lab/engine/requirements.txt
 	@touch $@
 
 setup: $(ready) ## Create .venv with the tool and vLLM's dependencies
 
 demo: $(ready) ## Patch a copy of the official wheel, check it, and compare it with stock
 	@rm -rf $(demo_tree)
-	@$(bin)/python -c 'from patcher.engine.wheels import *; copy_tree(stock_tree("$(VLLM)"), Path("$(demo_tree)"))'
+	@$(bin)/python -c 'from patcher.lab.engine.wheels import *; copy_tree(stock_tree("$(VLLM)"), Path("$(demo_tree)"))'
 	$(bin)/vllm-prefill patch --root $(demo_tree)
 	$(bin)/vllm-prefill patch --root $(demo_tree) --check
 	$(bin)/vllm-prefill simulate mixed --vllm $(VLLM) --compare mixed --compare adaptive \
@@ -56,29 +56,29 @@ matrix: $(ready) ## Patch, test and revert every release, or RELEASES=...
 	$(bin)/python -m tests.matrix $(RELEASES)
 
 properties: $(ready) ## Search EXAMPLES random scenarios on release VLLM
-	$(bin)/python -m pytest tests/policy/on_vllm/test_properties.py \
+	$(bin)/python -m pytest tests/policy/on_vllm/search/test_properties.py \
 		--vllm $(VLLM) --examples $(EXAMPLES)
 
 faults: $(ready) ## Raise at 1,000 random points in our code, on the oldest and newest release
-	for release in 0.24.0 0.36.0; do $(bin)/python -m pytest tests/policy/on_vllm/test_fallback.py \
+	for release in 0.24.0 0.36.0; do $(bin)/python -m pytest tests/policy/on_vllm/guard/test_fallback.py \
 		-k any_line -q -rP --show-capture=stdout --vllm $$release --examples 1000 || exit 1; done
 
 regret: $(ready) ## Check adaptive's bound against stock on 300 random set-ups, in modelled time
-	$(bin)/python -m benchmarks.regret $(ARGS)
+	$(bin)/python -m benchmarks.quality.regret $(ARGS)
 
 bench: $(ready) ## Compare the policies with the best stock settings, in modelled time
-	$(bin)/python -m benchmarks.policies $(ARGS)
+	$(bin)/python -m benchmarks.quality.policies $(ARGS)
 
 bench-trial: $(ready) ## Check the trial's verdicts against whole runs of each arm, in modelled time
-	$(bin)/python -m benchmarks.trial $(ARGS)
+	$(bin)/python -m benchmarks.quality.trial $(ARGS)
 
 bench-speed: $(ready) ## Time the patcher, the scheduler and the simulator
-	$(bin)/python -m benchmarks.patching
-	$(bin)/python -m benchmarks.scheduler_cpu $(VLLM)
-	$(bin)/python -m benchmarks.guard_cpu $(VLLM)
-	$(bin)/python -m benchmarks.sessions_cpu
-	$(bin)/python -m benchmarks.recorder_cpu $(VLLM)
-	$(bin)/python -m benchmarks.simulator_speed $(ARGS)
+	$(bin)/python -m benchmarks.speed.patching
+	$(bin)/python -m benchmarks.speed.scheduler $(VLLM)
+	$(bin)/python -m benchmarks.speed.guard $(VLLM)
+	$(bin)/python -m benchmarks.speed.sessions
+	$(bin)/python -m benchmarks.speed.recorder $(VLLM)
+	$(bin)/python -m benchmarks.speed.simulator $(ARGS)
 
 bench-server: $(ready) ## Compare the policies with stock on the CPU server, in real time
 	$(bin)/python -m benchmarks.server cpu $(ARGS)

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from patcher.engine.wheels import stock_tree
+from patcher.lab.engine.wheels import stock_tree
 
 
 def stock_arguments(version: str, async_scheduling: bool = False) -> dict[str, Any]:

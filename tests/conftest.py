@@ -3,15 +3,15 @@
 import gc
 from pathlib import Path
 
-from patcher.engine.activate import activate
-from patcher.engine.trees import patched_tree
-from patcher.engine.wheels import stock_tree
+from patcher.lab.engine.activate import activate
+from patcher.lab.engine.trees import patched_tree
+from patcher.lab.engine.wheels import stock_tree
 
-ON_VLLM = Path(__file__).parent / "policy" / "on_vllm"
+ON_VLLM = sorted(Path(__file__).parent.glob("*/on_vllm"))
 
 
 def pytest_addoption(parser):
-    parser.addoption("--vllm", metavar="VERSION", help="run tests/policy/on_vllm on this release")
+    parser.addoption("--vllm", metavar="VERSION", help="run the on_vllm folders on this release")
     parser.addoption("--vllm-tree", type=Path, help="a patched tree of it (default: a cached one)")
     parser.addoption(
         "--examples", type=int, help="random examples per property, in place of seeded"
@@ -28,4 +28,4 @@ def pytest_collection_finish():
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (collection_path == ON_VLLM and not config.getoption("--vllm")) or None
+    return (collection_path in ON_VLLM and not config.getoption("--vllm")) or None

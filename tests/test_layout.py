@@ -6,18 +6,20 @@ ROOT = Path(__file__).parents[1]
 
 
 def documented_order():
-    return re.findall(r"^\| `patcher/(\w+)` \|", (ROOT / "docs/development.md").read_text(), re.M)
+    page = (ROOT / "docs/development.md").read_text()
+    return re.findall(r"^\| `(patcher/[\w/]+)` \|", page, re.M)
 
 
 def test_a_package_imports_only_from_those_listed_above_it():
-    order = documented_order()
-    assert set(order) == {path.parent.name for path in ROOT.glob("patcher/*/__init__.py")}
+    order, groups = documented_order(), ("patcher/serve", "patcher/lab")
+    found = (path for name in ("patcher", *groups) for path in ROOT.glob(f"{name}/*/__init__.py"))
+    assert {*order, *groups} == {str(path.parent.relative_to(ROOT)) for path in found}
     for position, package in enumerate(order):
-        for path in (ROOT / "patcher" / package).rglob("*.py"):
-            nodes = ast.walk(ast.parse(path.read_text()))
-            imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-            names = {m.split(".")[1] for m in imported if m and m.startswith("patcher.")}
-            assert not names & set(order[position + 1 :]), path
+        below = tuple(f"{name.replace('/', '.')}." for name in order[position + 1 :])
+        for path in (ROOT / package).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom):
+                    assert not f"{node.module}.{node.names[0].name}.".startswith(below), path
 
 
 def test_the_wheel_needs_no_benchmark_and_a_benchmark_no_test():

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from patcher.policy.server import metrics
+from patcher.policy import series as metrics
 from patcher.policy.step.reasons import Growth, Reason
 
 ROOT = Path(__file__).parents[1]

@@ -17,10 +17,10 @@ from benchmarks.server.report import format_report
 from benchmarks.server.serving import REPOSITORY, SERVE, serving
 from patcher import __version__
 from patcher.cli.numbers import positive_int
-from patcher.engine.trees import patched_tree
 from patcher.errors import UserError
-from patcher.knobs import profiles
+from patcher.lab.engine.trees import patched_tree
 from patcher.rewrite.install import find_install
+from patcher.serve.knobs import profiles
 
 FORMAT = 1
 COMMAND = [sys.executable, "-m", "patcher"]

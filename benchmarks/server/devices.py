@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.server.serving import CHAT_MODEL, CPU_ENVIRONMENT, cpu_tree
-from patcher.engine.wheels import cached, copy_tree
 from patcher.errors import UserError
+from patcher.lab.engine.wheels import cached, copy_tree
 from patcher.rewrite import operations
 from patcher.rewrite.install import find_install
 from patcher.rewrite.record import digest

@@ -18,13 +18,13 @@ from benchmarks.server.serving import (
     cpu_tree,
     environment_for,
 )
-from patcher.engine.shape import engine_environment
-from patcher.engine.trees import patched_tree
 from patcher.errors import UserError
-from patcher.gaudi import variables as gaudi
-from patcher.knobs.env_file import EnvFile
-from patcher.launch import default_profile, trial
-from patcher.launch.options import EXTRA_ARGS
+from patcher.lab.engine.shape import engine_environment
+from patcher.lab.engine.trees import patched_tree
+from patcher.serve.gaudi import variables as gaudi
+from patcher.serve.knobs.env_file import EnvFile
+from patcher.serve.launch import default_profile, trial
+from patcher.serve.launch.options import EXTRA_ARGS
 
 DEFAULTS = CPU_ENVIRONMENT | {
     "MODEL": CHAT_MODEL,

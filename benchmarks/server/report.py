@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from patcher.report.text import MISSING, format_number, format_share, format_table
+from patcher.lab.report.text import MISSING, format_number, format_share, format_table
 
 # A label, the path to the figure in replay's JSON, and its format.
 FIGURES = [

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from patcher.engine.shape import engine_environment
-from patcher.engine.wheels import cached, download
 from patcher.errors import UserError
-from patcher.launch.plan import SETTABLE
+from patcher.lab.engine.shape import engine_environment
+from patcher.lab.engine.wheels import cached, download
 from patcher.policy.guard.faults import MARK
+from patcher.serve.launch.plan import SETTABLE
 
 REPOSITORY = Path(__file__).parents[2]
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -18,20 +18,20 @@ from patcher.cli.progress import progress_bar
 from patcher.cli.trace_arguments import add_trace_arguments, trace_from_arguments
 from patcher.errors import UserError
 from patcher.files import check_writable, write_lines
-from patcher.gaudi import variables
-from patcher.gaudi.bucket_file import file_lines
-from patcher.gaudi.comparison import Choices, compare_for_lengths, compare_for_trace
-from patcher.gaudi.grid import BATCH_SIZES, MOST_GRAPHS, batch_sizes_for
-from patcher.gaudi.report import format_report, report_data
-from patcher.gaudi.shapes import DEFAULT_BLOCK_SIZE, Demand, Limits
-from patcher.knobs.settings import Settings, read_explicit
-from patcher.knobs.table import BUDGET, SEQUENCES
-from patcher.launch.options import MODEL_LENGTH
-from patcher.report.text import printable
-from patcher.report.trace_text import trace_heading
-from patcher.sim.cost import Machine
-from patcher.sim.decodes import decode_jobs, fit_machine
-from patcher.sim.simulator import Simulator
+from patcher.lab.gaudi.comparison import Choices, compare_for_lengths, compare_for_trace
+from patcher.lab.gaudi.report import format_report, report_data
+from patcher.lab.report.text import printable
+from patcher.lab.report.trace_text import trace_heading
+from patcher.lab.sim.cost import Machine
+from patcher.lab.sim.decodes import decode_jobs, fit_machine
+from patcher.lab.sim.simulator import Simulator
+from patcher.serve.gaudi import variables
+from patcher.serve.gaudi.bucket_file import file_lines
+from patcher.serve.gaudi.grid import BATCH_SIZES, MOST_GRAPHS, batch_sizes_for
+from patcher.serve.gaudi.shapes import DEFAULT_BLOCK_SIZE, Demand, Limits
+from patcher.serve.knobs.settings import Settings, read_explicit
+from patcher.serve.knobs.table import BUDGET, SEQUENCES
+from patcher.serve.launch.options import MODEL_LENGTH
 
 
 def main(argv: list[str]) -> int:

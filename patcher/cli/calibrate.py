@@ -20,17 +20,17 @@ from patcher.cli.progress import progress_bar
 from patcher.cli.server_arguments import add_server_arguments, server_from_arguments
 from patcher.errors import UserError
 from patcher.files import check_writable
-from patcher.report.text import printable
-from patcher.sim.calibration.fit_recordings import Replayer, fit_recordings
-from patcher.sim.calibration.live import ProbeOptions, calibrate_live
-from patcher.sim.calibration.recorded_server import RecordedServer
-from patcher.sim.calibration.recordings import read_recordings
-from patcher.sim.cost_file import CostFile, save_cost_file
-from patcher.sim.machines import reshaped
-from patcher.sim.simulator import Simulator
-from patcher.workload import load_trace
-from patcher.workload.recording import is_recording
-from patcher.workload.recording_files import load_recording
+from patcher.lab.report.text import printable
+from patcher.lab.sim.calibration.fit_recordings import Replayer, fit_recordings
+from patcher.lab.sim.calibration.live import ProbeOptions, calibrate_live
+from patcher.lab.sim.calibration.recorded_server import RecordedServer
+from patcher.lab.sim.calibration.recordings import read_recordings
+from patcher.lab.sim.cost_file import CostFile, save_cost_file
+from patcher.lab.sim.machines import reshaped
+from patcher.lab.sim.simulator import Simulator
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.recording import is_recording
+from patcher.lab.workload.recording_files import load_recording
 
 _SECONDS = 120
 _POOR_FIT = 0.15

@@ -12,23 +12,23 @@ from statistics import fmean
 from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
 from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
 from patcher.errors import UserError
-from patcher.report.comparison import target_lines
-from patcher.report.difference_text import difference_rows, difference_verdict
-from patcher.report.simulation_text import format_knobs
-from patcher.report.tenant_text import format_tenants
-from patcher.report.text import format_table, printable
-from patcher.report.trial_text import trial_json, trial_notes, trial_rows, trial_verdict
-from patcher.results import Summary, Targets
-from patcher.results.differences import CONFIDENCE, differences, has_same_settings, is_paired
-from patcher.results.recorded import recorded_run
-from patcher.results.reported import ReportedRun
-from patcher.results.saved import load_saved
-from patcher.results.summarise import judged_again
-from patcher.results.summary import DEFAULT_SHORT_TOKENS, FORMAT
-from patcher.results.trial import conclude
-from patcher.results.trial_evidence import gather
-from patcher.workload.recording import as_trace, is_recording
-from patcher.workload.recording_files import load_recording
+from patcher.lab.report.comparison import target_lines
+from patcher.lab.report.difference_text import difference_rows, difference_verdict
+from patcher.lab.report.simulation_text import format_knobs
+from patcher.lab.report.tenant_text import format_tenants
+from patcher.lab.report.text import format_table, printable
+from patcher.lab.report.trial_text import trial_json, trial_notes, trial_rows, trial_verdict
+from patcher.lab.results import Summary, Targets
+from patcher.lab.results.differences import CONFIDENCE, differences, has_same_settings, is_paired
+from patcher.lab.results.recorded import recorded_run
+from patcher.lab.results.reported import ReportedRun
+from patcher.lab.results.saved import load_saved
+from patcher.lab.results.summarise import judged_again
+from patcher.lab.results.summary import DEFAULT_SHORT_TOKENS, FORMAT
+from patcher.lab.results.trial import conclude
+from patcher.lab.results.trial_evidence import gather
+from patcher.lab.workload.recording import as_trace, is_recording
+from patcher.lab.workload.recording_files import load_recording
 
 _NOTABLY_MORE = 1.2
 
@@ -55,7 +55,7 @@ def _trial(args: argparse.Namespace) -> int:
         table = [format_table(header, rows)] if rows else []
         print(_filled(verdict), *table, _filled(notes), sep="\n\n")
     if args.html:
-        from patcher.report.html.trial import trial_page
+        from patcher.lab.report.html.trial import trial_page
 
         write_html(args, trial_page(evidence, conclusion, notes))
     return 0
@@ -103,7 +103,7 @@ def _two_runs(args: argparse.Namespace) -> int:
         print(_filled(verdict), *tables, "", sep="\n\n", end="")
         print(*map(printable, [*lines, *target_lines(summaries)]), sep="\n")
     if args.html:
-        from patcher.report.html.pages import compare_page
+        from patcher.lab.report.html.pages import compare_page
 
         write_html(args, compare_page(runs, found, targets, lines))
     return 0

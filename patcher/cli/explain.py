@@ -20,20 +20,20 @@ from patcher.cli.trace_arguments import (
     trace_from_arguments,
 )
 from patcher.errors import UserError
-from patcher.knobs.resolve import resolve
-from patcher.launch.default_profile import COMPOSE_PROFILE
+from patcher.lab.report.simulation_text import format_knobs, format_steps, modelled_notice
+from patcher.lab.report.trace_text import trace_heading
+from patcher.lab.sim.calibration.recorded_server import RecordedServer
+from patcher.lab.sim.cost import Machine
+from patcher.lab.sim.job import Window, job_for
+from patcher.lab.sim.machines import reshaped
+from patcher.lab.sim.simulator import Simulator
+from patcher.lab.workload import Trace
+from patcher.lab.workload.builtin import WORKLOADS
+from patcher.lab.workload.recording import is_recording
+from patcher.lab.workload.recording_files import Row, load_recording
 from patcher.policy.recorder.layout import split_text
-from patcher.report.simulation_text import format_knobs, format_steps, modelled_notice
-from patcher.report.trace_text import trace_heading
-from patcher.sim.calibration.recorded_server import RecordedServer
-from patcher.sim.cost import Machine
-from patcher.sim.job import Window, job_for
-from patcher.sim.machines import reshaped
-from patcher.sim.simulator import Simulator
-from patcher.workload import Trace
-from patcher.workload.builtin import WORKLOADS
-from patcher.workload.recording import is_recording
-from patcher.workload.recording_files import Row, load_recording
+from patcher.serve.knobs.resolve import resolve
+from patcher.serve.launch.default_profile import COMPOSE_PROFILE
 
 
 def main(argv: list[str]) -> int:

@@ -5,8 +5,8 @@ from typing import Any
 
 from patcher.cli.numbers import positive_int
 from patcher.errors import UserError
-from patcher.sim.job import MOST_REPLICAS
-from patcher.sim.routing import DEFAULT_ROUTING, ROUTINGS
+from patcher.lab.sim.job import MOST_REPLICAS
+from patcher.lab.sim.routing import DEFAULT_ROUTING, ROUTINGS
 
 
 def add_fleet_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from patcher.launch.probe import Unhealthy, probe
-from patcher.launch.process import find_server
+from patcher.serve.launch.probe import Unhealthy, probe
+from patcher.serve.launch.process import find_server
 
 # Below the Dockerfile's HEALTHCHECK timeout, so that the reason reaches `docker inspect`.
 TIMEOUT_SECONDS = 8

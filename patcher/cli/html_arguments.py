@@ -7,7 +7,7 @@ from pathlib import Path
 
 from patcher.errors import UserError
 from patcher.files import check_writable, write_text
-from patcher.report.text import printable
+from patcher.lab.report.text import printable
 
 
 def add_html_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def check_html(args: argparse.Namespace, *others: Path | None) -> None:
     if args.html.resolve() in {path.resolve() for path in used if path}:
         raise UserError(f"this command already uses {args.html}; give --html another name")
     check_writable(args.html, overwrite=args.force)
-    importlib.import_module("patcher.report.html")
+    importlib.import_module("patcher.lab.report.html")
 
 
 def write_html(args: argparse.Namespace, page: str) -> None:

@@ -4,10 +4,10 @@ import argparse
 import os
 import sys
 
-from patcher.knobs.resolve import resolve
-from patcher.knobs.settings import Settings
-from patcher.knobs.table import KNOBS
-from patcher.report.text import printable
+from patcher.lab.report.text import printable
+from patcher.serve.knobs.resolve import resolve
+from patcher.serve.knobs.settings import Settings
+from patcher.serve.knobs.table import KNOBS
 
 
 def add_knob_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,17 +8,17 @@ from typing import Any
 
 from patcher.cli.numbers import positive_float, positive_int, share, token_count
 from patcher.errors import UserError
-from patcher.report.text import printable
+from patcher.lab.report.text import printable
+from patcher.lab.sim.cost import BUILT_IN, REFERENCE, Machine
+from patcher.lab.sim.estimate.accuracy import rough_spots
+from patcher.lab.sim.estimate.config import ModelConfig, find_config
+from patcher.lab.sim.estimate.gpus import GPUS, choose_gpu
+from patcher.lab.sim.estimate.precision import QUANTIZATIONS, quantised
+from patcher.lab.sim.estimate.roofline import Deployment, estimate_machine
+from patcher.lab.sim.machines import find_machine, reshaped
+from patcher.lab.workload import Trace
 from patcher.rewrite.install import find_install
 from patcher.rewrite.releases import TESTED_RELEASES
-from patcher.sim.cost import BUILT_IN, REFERENCE, Machine
-from patcher.sim.estimate.accuracy import rough_spots
-from patcher.sim.estimate.config import ModelConfig, find_config
-from patcher.sim.estimate.gpus import GPUS, choose_gpu
-from patcher.sim.estimate.precision import QUANTIZATIONS, quantised
-from patcher.sim.estimate.roofline import Deployment, estimate_machine
-from patcher.sim.machines import find_machine, reshaped
-from patcher.workload import Trace
 
 _GPU_FIGURES = {
     "tflops": "dense 16-bit TFLOPS",

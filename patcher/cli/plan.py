@@ -19,20 +19,20 @@ from patcher.cli.trace_arguments import (
     trace_from_arguments,
 )
 from patcher.errors import UserError
-from patcher.knobs.env_file import EnvFile
-from patcher.knobs.fleet import IMAGE, Fleet
-from patcher.knobs.saving import check_savable, is_profile, save_knobs
-from patcher.knobs.vllm_flags import Flags
-from patcher.launch.deployment import Deployment
-from patcher.report.plan_text import format_plan
-from patcher.report.simulation_text import modelled_notice
-from patcher.report.text import printable
-from patcher.report.trace_text import trace_heading
-from patcher.results.plan import Option
-from patcher.sim.estimate.length import OVERRIDDEN
-from patcher.sim.planning.planner import Planner, Question
-from patcher.sim.simulator import Simulator
-from patcher.workload import Trace
+from patcher.lab.report.plan_text import format_plan
+from patcher.lab.report.simulation_text import modelled_notice
+from patcher.lab.report.text import printable
+from patcher.lab.report.trace_text import trace_heading
+from patcher.lab.results.plan import Option
+from patcher.lab.sim.estimate.length import OVERRIDDEN
+from patcher.lab.sim.planning.planner import Planner, Question
+from patcher.lab.sim.simulator import Simulator
+from patcher.lab.workload import Trace
+from patcher.serve.knobs.env_file import EnvFile
+from patcher.serve.knobs.fleet import IMAGE, Fleet
+from patcher.serve.knobs.saving import check_savable, is_profile, save_knobs
+from patcher.serve.knobs.vllm_flags import Flags
+from patcher.serve.launch.deployment import Deployment
 
 
 def main(argv: list[str]) -> int:
@@ -78,7 +78,7 @@ def main(argv: list[str]) -> int:
         print(format_plan(plan))
     sys.stdout.flush()
     if args.html:
-        from patcher.report.html.plan import plan_page
+        from patcher.lab.report.html.plan import plan_page
 
         write_html(args, plan_page(trace, plan, " ".join([notice, *choices.notes])))
     if not plan.options:

@@ -19,18 +19,18 @@ from patcher.cli.trace_arguments import (
     add_trace_arguments,
     trace_from_arguments,
 )
-from patcher.client.outcome import ReplayDetails, gate_failure
-from patcher.client.payloads import request_payload
-from patcher.client.replay import Replay, replay
-from patcher.client.server import Server
-from patcher.knobs.settings import read_explicit
-from patcher.knobs.table import TENANT_HEADER
-from patcher.report.replay_text import format_replay, replay_remarks
-from patcher.report.trace_text import trace_heading
-from patcher.results.reported import ReportedRun
-from patcher.results.saved import per_request
-from patcher.results.summarise import distribution, summarise
-from patcher.workload import PromptBuilder, Trace
+from patcher.lab.client.outcome import ReplayDetails, gate_failure
+from patcher.lab.client.payloads import request_payload
+from patcher.lab.client.replay import Replay, replay
+from patcher.lab.client.server import Server
+from patcher.lab.report.replay_text import format_replay, replay_remarks
+from patcher.lab.report.trace_text import trace_heading
+from patcher.lab.results.reported import ReportedRun
+from patcher.lab.results.saved import per_request
+from patcher.lab.results.summarise import distribution, summarise
+from patcher.lab.workload import PromptBuilder, Trace
+from patcher.serve.knobs.settings import read_explicit
+from patcher.serve.knobs.table import TENANT_HEADER
 
 
 def main(argv: list[str]) -> int:
@@ -60,7 +60,7 @@ def main(argv: list[str]) -> int:
     else:
         print(format_replay(summary, details))
     if args.html:
-        from patcher.report.html.pages import runs_page
+        from patcher.lab.report.html.pages import runs_page
 
         lines = [
             f"Times are measured by this client, on {model}.",

@@ -16,17 +16,17 @@ from patcher.cli.machine_arguments import (
     shape_from_arguments,
 )
 from patcher.errors import UserError
-from patcher.report.text import printable
-from patcher.sim.cost import Machine
-from patcher.sim.estimate.accuracy import EXPECTED_ERROR, rough_spots
-from patcher.sim.estimate.config import DoesNotFit, ModelConfig, is_hub_name
-from patcher.sim.estimate.length import overrides_for
-from patcher.sim.estimate.precision import has_fp8_cache
-from patcher.sim.estimate.roofline import estimate_machine
-from patcher.sim.estimate.stack import Kind, count_layers
-from patcher.sim.machines import reshaped
-from patcher.sim.planning.search import Replica
-from patcher.workload import Trace
+from patcher.lab.report.text import printable
+from patcher.lab.sim.cost import Machine
+from patcher.lab.sim.estimate.accuracy import EXPECTED_ERROR, rough_spots
+from patcher.lab.sim.estimate.config import DoesNotFit, ModelConfig, is_hub_name
+from patcher.lab.sim.estimate.length import overrides_for
+from patcher.lab.sim.estimate.precision import has_fp8_cache
+from patcher.lab.sim.estimate.roofline import estimate_machine
+from patcher.lab.sim.estimate.stack import Kind, count_layers
+from patcher.lab.sim.machines import reshaped
+from patcher.lab.sim.planning.search import Replica
+from patcher.lab.workload import Trace
 
 _SIZES = (1, 2, 4, 8)
 _OF_ONE_LAYOUT = ("kv_tokens", "block_size")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from patcher.cli.html_arguments import add_html_arguments
 from patcher.cli.numbers import share
-from patcher.knobs.saving import KUBERNETES_FORMS
+from patcher.serve.knobs.saving import KUBERNETES_FORMS
 
 
 def add_search_arguments(parser: argparse.ArgumentParser, saves: str) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from patcher.errors import UserError
-from patcher.gaudi import variables as gaudi
-from patcher.knobs import profiles
-from patcher.launch.gaudi import write_buckets
-from patcher.launch.options import EXTRA_ARGS
-from patcher.launch.plan import SETTABLE, VLLM_SERVE, Launch, plan_launch
-from patcher.launch.secrets import REDACTED, SECRETS, redact
-from patcher.launch.user import fit_to_user
+from patcher.serve.gaudi import variables as gaudi
+from patcher.serve.knobs import profiles
+from patcher.serve.launch.gaudi import write_buckets
+from patcher.serve.launch.options import EXTRA_ARGS
+from patcher.serve.launch.plan import SETTABLE, VLLM_SERVE, Launch, plan_launch
+from patcher.serve.launch.secrets import REDACTED, SECRETS, redact
+from patcher.serve.launch.user import fit_to_user
 
 USAGE = """\
 usage: vllm-prefill serve [--print] [vllm serve arguments]

@@ -4,9 +4,9 @@ import argparse
 import os
 
 from patcher.cli.numbers import positive_float
-from patcher.client.payloads import DEFAULT_TOKEN_RANGE
-from patcher.client.server import Server
 from patcher.errors import UserError
+from patcher.lab.client.payloads import DEFAULT_TOKEN_RANGE
+from patcher.lab.client.server import Server
 
 _API_KEY_VARIABLE = "VLLM_API_KEY"
 

@@ -2,8 +2,8 @@
 
 import argparse
 
-from patcher.engine.interpreter import set_up_interpreter
-from patcher.sim.simulator import choose_stock_tree
+from patcher.lab.engine.interpreter import set_up_interpreter
+from patcher.lab.sim.simulator import choose_stock_tree
 
 
 def main(argv: list[str]) -> int:

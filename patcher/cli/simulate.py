@@ -19,20 +19,20 @@ from patcher.cli.trace_arguments import (
     add_trace_arguments,
     trace_from_arguments,
 )
-from patcher.knobs.table import TENANT_HEADER
-from patcher.report.comparison import format_comparison
-from patcher.report.simulation_text import format_knobs, modelled_notice
-from patcher.report.tenant_text import format_tenants
-from patcher.report.text import printable
-from patcher.report.trace_text import trace_heading
-from patcher.results.reported import ReportedRun
-from patcher.results.saved import per_request
-from patcher.results.summarise import summarise
-from patcher.sim.calibration.reach import extrapolation_notes
-from patcher.sim.comparison import settings_to_compare
-from patcher.sim.job import job_for
-from patcher.sim.simulator import Simulator
-from patcher.workload.tenants import count_tenants
+from patcher.lab.report.comparison import format_comparison
+from patcher.lab.report.simulation_text import format_knobs, modelled_notice
+from patcher.lab.report.tenant_text import format_tenants
+from patcher.lab.report.text import printable
+from patcher.lab.report.trace_text import trace_heading
+from patcher.lab.results.reported import ReportedRun
+from patcher.lab.results.saved import per_request
+from patcher.lab.results.summarise import summarise
+from patcher.lab.sim.calibration.reach import extrapolation_notes
+from patcher.lab.sim.comparison import settings_to_compare
+from patcher.lab.sim.job import job_for
+from patcher.lab.sim.simulator import Simulator
+from patcher.lab.workload.tenants import count_tenants
+from patcher.serve.knobs.table import TENANT_HEADER
 
 
 def main(argv: list[str]) -> int:
@@ -101,7 +101,7 @@ def main(argv: list[str]) -> int:
         tables = "\n\n".join([format_comparison(summaries), *format_tenants(summaries)])
         print("", tables, *remarks, sep="\n")
     if args.html:
-        from patcher.report.html.pages import runs_page
+        from patcher.lab.report.html.pages import runs_page
 
         shown = {
             name: ReportedRun(summaries[name], runs[name].results, each.policy, each.values())

@@ -4,8 +4,8 @@ import argparse
 from dataclasses import fields, replace
 
 from patcher.cli.numbers import non_negative_float, positive_float, positive_int
-from patcher.results.summary import DEFAULT_SHORT_TOKENS
-from patcher.results.targets import WORKLOAD_TARGETS, Targets
+from patcher.lab.results.summary import DEFAULT_SHORT_TOKENS
+from patcher.lab.results.targets import WORKLOAD_TARGETS, Targets
 
 
 def add_target_arguments(parser: argparse.ArgumentParser, *, time_alone: bool = True) -> None:

@@ -12,13 +12,13 @@ from patcher.cli.trace_arguments import (
     add_trace_arguments,
     trace_from_arguments,
 )
-from patcher.engine.shape import ModelShape
 from patcher.files import check_writable
-from patcher.report.text import printable
-from patcher.report.trace_text import format_description, trace_heading
-from patcher.workload.describe import DEFAULT_THRESHOLD, describe
-from patcher.workload.native import export_trace
-from patcher.workload.recording import is_recording
+from patcher.lab.engine.shape import ModelShape
+from patcher.lab.report.text import printable
+from patcher.lab.report.trace_text import format_description, trace_heading
+from patcher.lab.workload.describe import DEFAULT_THRESHOLD, describe
+from patcher.lab.workload.native import export_trace
+from patcher.lab.workload.recording import is_recording
 
 
 def main(argv: list[str]) -> int:
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
     else:
         print(trace_heading(trace), format_description(description), sep="\n\n")
     if args.html:
-        from patcher.report.html.pages import trace_page
+        from patcher.lab.report.html.pages import trace_page
 
         write_html(args, trace_page(trace, description))
     return 0
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
 def _kv_tokens(source: Path) -> int:
     if not is_recording(source):
         return ModelShape.kv_tokens
-    from patcher.workload.recording_files import load_recording
+    from patcher.lab.workload.recording_files import load_recording
 
     return load_recording(source).latest.kv_tokens
 

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterable
 
 from patcher.cli.numbers import non_negative_float, non_negative_int, positive_float, positive_int
-from patcher.knobs.settings import Settings, read_explicit
-from patcher.knobs.table import TENANT_WEIGHTS
+from patcher.lab.workload import Trace, load_trace
+from patcher.lab.workload.builtin import WORKLOADS
+from patcher.lab.workload.generated import EXAMPLE
+from patcher.lab.workload.readers.times import UNITS_US
 from patcher.policy.values import weights_by_name
-from patcher.workload import Trace, load_trace
-from patcher.workload.builtin import WORKLOADS
-from patcher.workload.generated import EXAMPLE
-from patcher.workload.readers.times import UNITS_US
+from patcher.serve.knobs.settings import Settings, read_explicit
+from patcher.serve.knobs.table import TENANT_WEIGHTS
 
 
 def add_trace_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
@@ -121,7 +121,7 @@ def trace_from_arguments(
 def _named_tenants(args: argparse.Namespace, settings: Iterable[Settings]) -> set[str]:
     own = read_explicit([TENANT_WEIGHTS], {}, os.environ)
     if TENANT_WEIGHTS.name in args:
-        from patcher.knobs.resolve import resolve  # Late: `trace --json` runs without pyyaml.
+        from patcher.serve.knobs.resolve import resolve
 
         own = resolve(vars(args), os.environ, args.profile)
     weights = [str(text) for each in (own, *settings) if (text := each.value(TENANT_WEIGHTS))]

@@ -19,26 +19,26 @@ from patcher.cli.target_arguments import add_target_arguments
 from patcher.cli.trace_arguments import add_pacing_arguments, add_trace_arguments
 from patcher.cli.tune_problem import Question, question_from_arguments
 from patcher.errors import UserError
-from patcher.knobs.saving import (
+from patcher.lab.report.reproduction_text import format_reproduction
+from patcher.lab.report.simulation_text import modelled_notice
+from patcher.lab.report.text import printable
+from patcher.lab.report.trace_text import trace_heading
+from patcher.lab.report.tuning_text import format_tuning
+from patcher.lab.results import Summary
+from patcher.lab.results.summarise import summarise
+from patcher.lab.results.tuning import Tuning
+from patcher.lab.sim.simulator import Simulator
+from patcher.lab.sim.tuning.merit import OBJECTIVES
+from patcher.lab.sim.tuning.tuner import DEFAULT_RUNS, tune
+from patcher.serve.knobs.saving import (
     as_kubernetes,
     as_variables,
     check_savable,
     is_profile,
     save_knobs,
 )
-from patcher.knobs.vllm_flags import SWITCHES, VARIABLE, as_words
-from patcher.launch.deployment import Deployment
-from patcher.report.reproduction_text import format_reproduction
-from patcher.report.simulation_text import modelled_notice
-from patcher.report.text import printable
-from patcher.report.trace_text import trace_heading
-from patcher.report.tuning_text import format_tuning
-from patcher.results import Summary
-from patcher.results.summarise import summarise
-from patcher.results.tuning import Tuning
-from patcher.sim.simulator import Simulator
-from patcher.sim.tuning.merit import OBJECTIVES
-from patcher.sim.tuning.tuner import DEFAULT_RUNS, tune
+from patcher.serve.knobs.vllm_flags import SWITCHES, VARIABLE, as_words
+from patcher.serve.launch.deployment import Deployment
 
 
 def main(argv: list[str]) -> int:
@@ -95,7 +95,7 @@ def main(argv: list[str]) -> int:
     sys.stdout.flush()
     _save(args, tuning, deployment)
     if args.html:
-        from patcher.report.html.pages import tuning_page
+        from patcher.lab.report.html.pages import tuning_page
 
         notice = " ".join(notices)
         write_html(args, tuning_page(problem.trace, tuning, problem.targets, notice, reproduction))

@@ -16,24 +16,24 @@ from patcher.cli.machine_arguments import (
 from patcher.cli.target_arguments import targets_from_arguments
 from patcher.cli.trace_arguments import trace_from_arguments
 from patcher.errors import UserError
-from patcher.knobs.env_file import EnvFile
-from patcher.knobs.settings import Settings
-from patcher.knobs.table import KNOBS, KV_OFFLOAD
-from patcher.knobs.vllm_flags import VARIABLE, switches_in
-from patcher.launch.deployment import Deployment
-from patcher.results import Summary, Targets
-from patcher.results.recorded import recorded_run
-from patcher.sim.calibration.reach import extrapolation_notes
-from patcher.sim.calibration.recorded_server import RecordedServer
-from patcher.sim.cost import Machine
-from patcher.sim.job import Job
-from patcher.sim.machines import reshaped
-from patcher.sim.tuning.candidate import Candidate
-from patcher.sim.tuning.trials import Problem
-from patcher.workload import Trace
-from patcher.workload.builtin import WORKLOADS
-from patcher.workload.recording import as_trace, is_recording
-from patcher.workload.recording_files import load_recording
+from patcher.lab.results import Summary, Targets
+from patcher.lab.results.recorded import recorded_run
+from patcher.lab.sim.calibration.reach import extrapolation_notes
+from patcher.lab.sim.calibration.recorded_server import RecordedServer
+from patcher.lab.sim.cost import Machine
+from patcher.lab.sim.job import Job
+from patcher.lab.sim.machines import reshaped
+from patcher.lab.sim.tuning.candidate import Candidate
+from patcher.lab.sim.tuning.trials import Problem
+from patcher.lab.workload import Trace
+from patcher.lab.workload.builtin import WORKLOADS
+from patcher.lab.workload.recording import as_trace, is_recording
+from patcher.lab.workload.recording_files import load_recording
+from patcher.serve.knobs.env_file import EnvFile
+from patcher.serve.knobs.settings import Settings
+from patcher.serve.knobs.table import KNOBS, KV_OFFLOAD
+from patcher.serve.knobs.vllm_flags import VARIABLE, switches_in
+from patcher.serve.launch.deployment import Deployment
 
 
 @dataclass(frozen=True)

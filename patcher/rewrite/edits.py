@@ -90,5 +90,5 @@ def wrap(function: str, decorator: str) -> Edit:
 
 
 IMPORT_HOOKS = add_import("from vllm._prefill.guard import hooks as prefill_hooks")
-IMPORT_FRONT_END = add_import("from vllm._prefill.guard import front_end as prefill_front_end")
-IMPORT_SETTINGS = add_import("from vllm._prefill.server import settings as prefill_settings")
+IMPORT_FRONT_END = add_import("from vllm._prefill.guard.api import front_end as prefill_front_end")
+IMPORT_SETTINGS = add_import("from vllm._prefill.engine import settings as prefill_settings")

@@ -1,7 +1,7 @@
 import pytest
 
-from patcher.client.events import CompletionStream, StreamError
-from patcher.results import RequestResult
+from patcher.lab.client.events import CompletionStream, StreamError
+from patcher.lab.results import RequestResult
 from tests.client.conftest import event, token
 
 

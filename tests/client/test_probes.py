@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from patcher.cli.main import main
-from patcher.sim.cost import REFERENCE, CostModel
-from patcher.sim.cost_file import load_cost_file
+from patcher.lab.sim.cost import REFERENCE, CostModel
+from patcher.lab.sim.cost_file import load_cost_file
 from tests.client.modelled_server import GRAPHS, ModelledServer
 
 GPU = replace(REFERENCE.cost, request_latency_ms=4)

@@ -11,8 +11,8 @@ import pytest
 from aiohttp import web
 
 from patcher.cli.main import main
-from patcher.client.server import Server
 from patcher.errors import UserError
+from patcher.lab.client.server import Server
 from tests.client.conftest import complete, event, open_stream, token
 from tests.report.pages import Page
 from tests.workload.samples import chat, jsonl, logged, mooncake, shared_lengths
@@ -22,7 +22,8 @@ TWO = jsonl(mooncake(0, 600, [0, 1], output=2), mooncake(0, 700, [0, 2], output=
 
 @pytest.fixture
 def replay(server, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("patcher.client.replay._LEAD_S", 0.05)  # Every run starts by waiting it.
+    # Every run starts by waiting this long.
+    monkeypatch.setattr("patcher.lab.client.replay._LEAD_S", 0.05)
 
     def run(content, *options):
         (tmp_path / "trace").write_text(content)

@@ -17,8 +17,8 @@ import docker.errors
 import pytest
 
 from benchmarks.server.serving import cpu_tree
-from patcher.engine.interpreter import REQUIREMENTS
-from patcher.engine.wheels import copy_tree, stock_tree
+from patcher.lab.engine.interpreter import REQUIREMENTS
+from patcher.lab.engine.wheels import copy_tree, stock_tree
 from patcher.rewrite.record import digest
 from tests.launch.helpers import ROOT
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks.server.serving import CHAT_MODEL, CPU_ARGUMENTS, CPU_ENVIRONMENT
-from patcher.engine.shape import model_folder
+from patcher.lab.engine.shape import model_folder
 from tests.server import official
 
 NO_GPU = {"deploy": "!reset null"}

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from patcher import __version__
-from patcher.engine.wheels import stock_tree
+from patcher.lab.engine.wheels import stock_tree
 
 from .bases import SITE
 from .servers import NO_GPU, answer, with_no_model

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.server.serving import CPU_ARGUMENTS, CPU_ENVIRONMENT
-from patcher.knobs.env_file import EnvFile
-from patcher.knobs.table import KNOBS
+from patcher.serve.knobs.env_file import EnvFile
+from patcher.serve.knobs.table import KNOBS
 from tests.deploy.test_readme import commands
 
 from .project import OWNER, wait_until

@@ -5,12 +5,12 @@ from statistics import fmean
 import pytest
 
 from patcher import __version__
-from patcher.knobs.table import KNOBS, POLICY, SEQUENCES
-from patcher.launch.plan import plan_launch
-from patcher.sim.cost import REFERENCE
-from patcher.sim.job import job_for
-from patcher.sim.simulator import Simulator
-from patcher.workload import load_trace
+from patcher.lab.sim.cost import REFERENCE
+from patcher.lab.sim.job import job_for
+from patcher.lab.sim.simulator import Simulator
+from patcher.lab.workload import load_trace
+from patcher.serve.knobs.table import KNOBS, POLICY, SEQUENCES
+from patcher.serve.launch.plan import plan_launch
 from tests.deploy.tools import compose_command
 from tests.launch.helpers import VARIABLES, run
 

@@ -1,8 +1,8 @@
 import re
 
 from patcher import __version__
-from patcher.gaudi.variables import BUCKET_FILE, MEANINGS
-from patcher.launch.plan import plan_launch
+from patcher.serve.gaudi.variables import BUCKET_FILE, MEANINGS
+from patcher.serve.launch.plan import plan_launch
 from tests.deploy.test_compose import GAUDI, container_environ, render
 from tests.launch.helpers import VARIABLES
 

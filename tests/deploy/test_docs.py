@@ -5,8 +5,8 @@ import re
 import pytest
 import yaml
 
-from patcher.knobs.profiles import load_profile, shipped_profiles
-from patcher.launch.plan import SETTABLE, plan_launch
+from patcher.serve.knobs.profiles import load_profile, shipped_profiles
+from patcher.serve.launch.plan import SETTABLE, plan_launch
 from tests.launch.helpers import ROOT, VARIABLES
 
 KEYS = {knob.name for knob in SETTABLE}

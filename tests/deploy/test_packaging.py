@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from patcher.engine.wheels import stock_tree
+from patcher.lab.engine.wheels import stock_tree
 from tests.launch.helpers import RECORDER, run, write_program
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from patcher.engine.wheels import copy_tree, stock_tree
-from patcher.launch.plan import plan_launch
+from patcher.lab.engine.wheels import copy_tree, stock_tree
 from patcher.rewrite.releases import TESTED_RELEASES
+from patcher.serve.launch.plan import plan_launch
 from tests.deploy.test_compose import container_environ, render, services
 from tests.launch.helpers import ROOT, run
 

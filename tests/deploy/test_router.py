@@ -1,8 +1,8 @@
 import pytest
 
 from patcher.errors import UserError
-from patcher.knobs.fleet import COMPOSE_REPLICAS, Fleet
-from patcher.knobs.saving import save_knobs
+from patcher.serve.knobs.fleet import COMPOSE_REPLICAS, Fleet
+from patcher.serve.knobs.saving import save_knobs
 from tests.deploy.test_tune import services
 
 ROUTER = ("-f", "compose.yaml", "-f", "compose/router.yaml")

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.server.on_cpu import variables_in
-from patcher.launch.plan import plan_launch
+from patcher.serve.launch.plan import plan_launch
 from tests.deploy.test_compose import CPU, container_environ, render
 
 

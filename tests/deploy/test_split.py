@@ -4,7 +4,7 @@ import json
 
 from vllm_router.launch_router import parse_router_args
 
-from patcher.launch.plan import plan_launch
+from patcher.serve.launch.plan import plan_launch
 from tests.deploy.test_compose import container_environ
 from tests.deploy.test_tune import services
 

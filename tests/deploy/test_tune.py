@@ -2,9 +2,9 @@
 
 import pytest
 
-from patcher.knobs.saving import save_knobs
-from patcher.launch.deployment import Deployment
-from patcher.launch.plan import plan_launch
+from patcher.serve.knobs.saving import save_knobs
+from patcher.serve.launch.deployment import Deployment
+from patcher.serve.launch.plan import plan_launch
 from tests.deploy.test_compose import CPU, GAUDI, ROUTER, container_environ, render, services
 
 OLD = "MAX_LONG_PARTIAL_PREFILLS=1\nMAX_CUDAGRAPH_CAPTURE_SIZE=48\nPORT=9000\n"

@@ -3,7 +3,7 @@ from itertools import product
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from patcher.gaudi.shapes import Limits
+from patcher.serve.gaudi.shapes import Limits
 
 EXAMPLE = ("--seq-min=512", "--seq-max=1536", "--seq-step=128", "--batch-sizes=1,8,128")
 SERVER = Limits(model_length=16384, sequences=128, budget=8192, kv_tokens=420_000)

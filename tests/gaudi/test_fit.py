@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from patcher.gaudi.comparison import Choices, compare_for_trace
-from patcher.gaudi.fit import fit_buckets, least_padding
-from patcher.gaudi.padding import measure_padding
-from patcher.gaudi.shapes import Limits
+from patcher.lab.gaudi.comparison import Choices, compare_for_trace
+from patcher.lab.gaudi.fit import fit_buckets, least_padding
+from patcher.lab.gaudi.padding import measure_padding
+from patcher.serve.gaudi.shapes import Limits
 from tests.gaudi.helpers import SERVER, any_limits, seeded
 
 SMALL = Limits(model_length=100 * 128, sequences=6, budget=2048)

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patcher.errors import UserError
-from patcher.gaudi.bucket_file import file_lines, prompt_graphs, stated_limits
-from patcher.gaudi.grid import Grid, Lengths, batch_sizes_for, grid_buckets
-from patcher.gaudi.shapes import Limits, by_batch_size
+from patcher.serve.gaudi.bucket_file import file_lines, prompt_graphs, stated_limits
+from patcher.serve.gaudi.grid import Grid, Lengths, batch_sizes_for, grid_buckets
+from patcher.serve.gaudi.shapes import Limits, by_batch_size
 from tests.gaudi.helpers import SERVER, any_limits, read_file, seeded
 
 

@@ -1,6 +1,6 @@
-from patcher.gaudi.padding import Padding, measure_padding
-from patcher.gaudi.plugin import exponential_default, find_bucket, single_range
-from patcher.gaudi.shapes import Limits, by_batch_size
+from patcher.lab.gaudi.padding import Padding, measure_padding
+from patcher.serve.gaudi.plugin import exponential_default, find_bucket, single_range
+from patcher.serve.gaudi.shapes import Limits, by_batch_size
 from tests.gaudi.helpers import SERVER
 
 BUCKETS = [(1, 4), (1, 8), (8, 8), (8, 64)]

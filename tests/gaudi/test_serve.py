@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from patcher.errors import UserError
-from patcher.gaudi.variables import BUCKET_FILE, MEANINGS
-from patcher.launch.gaudi import write_buckets
+from patcher.serve.gaudi.variables import BUCKET_FILE, MEANINGS
+from patcher.serve.launch.gaudi import write_buckets
 from tests.gaudi.helpers import read_file
 from tests.launch.helpers import RECORDER, plan, run, run_tool, write_program
 

@@ -1,9 +1,9 @@
 import pytest
 
 from patcher.errors import UserError
-from patcher.knobs.profiles import load_profile, shipped_profiles
-from patcher.knobs.resolve import resolve
-from patcher.knobs.table import BUDGET, LONG_SLOTS, SEQUENCES, SLOTS
+from patcher.serve.knobs.profiles import load_profile, shipped_profiles
+from patcher.serve.knobs.resolve import resolve
+from patcher.serve.knobs.table import BUDGET, LONG_SLOTS, SEQUENCES, SLOTS
 
 
 def test_trace_round1():

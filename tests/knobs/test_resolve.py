@@ -1,10 +1,10 @@
 import pytest
 
 from patcher.errors import UserError
-from patcher.knobs.resolve import resolve
-from patcher.knobs.settings import Source
-from patcher.knobs.table import BUDGET, LONG_SLOTS, LONG_THRESHOLD, POLICY, SEQUENCES, SLOTS
-from patcher.knobs.table import TARGET_ITL as TARGET
+from patcher.serve.knobs.resolve import resolve
+from patcher.serve.knobs.settings import Source
+from patcher.serve.knobs.table import BUDGET, LONG_SLOTS, LONG_THRESHOLD, POLICY, SEQUENCES, SLOTS
+from patcher.serve.knobs.table import TARGET_ITL as TARGET
 
 
 def resolved(profile, variables):

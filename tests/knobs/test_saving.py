@@ -5,12 +5,12 @@ import pytest
 import yaml
 
 from patcher.errors import UserError
-from patcher.knobs.env_file import EnvFile
-from patcher.knobs.fleet import Fleet
-from patcher.knobs.resolve import resolve
-from patcher.knobs.saving import save_knobs
-from patcher.knobs.vllm_flags import switches_in
-from patcher.launch.plan import plan_launch
+from patcher.serve.knobs.env_file import EnvFile
+from patcher.serve.knobs.fleet import Fleet
+from patcher.serve.knobs.resolve import resolve
+from patcher.serve.knobs.saving import save_knobs
+from patcher.serve.knobs.vllm_flags import switches_in
+from patcher.serve.launch.plan import plan_launch
 
 KNOBS = {"max_num_seqs": 8, "prefill_policy": "adaptive", "target_itl_ms": 47.5}
 HOLD = {"enable_prefill_hold": True}

@@ -1,7 +1,7 @@
 import pytest
 
 from patcher.errors import UserError
-from patcher.knobs.table import BUDGET, LONG_THRESHOLD, POLICY, SLOTS, TARGET_ITL
+from patcher.serve.knobs.table import BUDGET, LONG_THRESHOLD, POLICY, SLOTS, TARGET_ITL
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from patcher.gaudi import variables as gaudi
-from patcher.launch.options import EXTRA_ARGS
-from patcher.launch.plan import SETTABLE, plan_launch
-from patcher.launch.secrets import SECRETS
+from patcher.serve.gaudi import variables as gaudi
+from patcher.serve.launch.options import EXTRA_ARGS
+from patcher.serve.launch.plan import SETTABLE, plan_launch
+from patcher.serve.launch.secrets import SECRETS
 
 ROOT = Path(__file__).parents[2]
 VARIABLES = {"PROFILE", EXTRA_ARGS, *SECRETS.values(), *(knob.variable for knob in SETTABLE)}

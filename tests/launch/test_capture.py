@@ -1,8 +1,8 @@
 import pytest
 
 from patcher.errors import UserError
-from patcher.knobs.table import CAPTURE_SIZE, SEQUENCES
-from patcher.launch.capture import round_down, round_up
+from patcher.serve.knobs.table import CAPTURE_SIZE, SEQUENCES
+from patcher.serve.launch.capture import round_down, round_up
 from tests.launch.helpers import plan
 
 RIVALS = [

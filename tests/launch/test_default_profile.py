@@ -3,7 +3,7 @@
 import pytest
 
 from patcher.errors import UserError
-from patcher.launch.default_profile import VARIABLE
+from patcher.serve.launch.default_profile import VARIABLE
 from tests.launch.helpers import plan, planned, run_tool
 
 DEFAULT = {VARIABLE: "adaptive"}

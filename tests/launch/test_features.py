@@ -3,8 +3,8 @@
 import pytest
 
 from patcher.errors import UserError
-from patcher.knobs.resolve import resolve
-from patcher.launch import host_tier
+from patcher.serve.knobs.resolve import resolve
+from patcher.serve.launch import host_tier
 from tests.launch.helpers import plan, planned
 
 FEATURES = ["MAX_COLD_WAIT_S", "TARGET_TTFT_MS", "MIN_TARGET_TTFT_MS", "MIN_TARGET_ITL_MS"]

@@ -5,7 +5,7 @@ import ssl
 
 import pytest
 
-from patcher.launch.process import find_server
+from patcher.serve.launch.process import find_server
 from tests.launch.helpers import run, run_tool
 from tests.launch.servers import healthy, idle_vllm, serving
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from patcher.errors import UserError
-from patcher.launch.user import fit_to_user
+from patcher.serve.launch.user import fit_to_user
 from tests.launch.helpers import plan, planned, run_tool
 
 

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from patcher.errors import UserError
-from patcher.knobs.table import LONG_SLOTS, SEQUENCES
+from patcher.serve.knobs.table import LONG_SLOTS, SEQUENCES
 from tests.launch.helpers import plan, planned
 
 

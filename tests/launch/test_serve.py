@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from patcher.engine.wheels import stock_tree
-from patcher.launch.flags import KNOWN_FLAGS, full_name
+from patcher.lab.engine.wheels import stock_tree
+from patcher.serve.launch.flags import KNOWN_FLAGS, full_name
 from tests.launch.helpers import RECORDER, ROOT, clean_environ, run, run_tool, write_program
 
 

@@ -9,7 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from patcher.engine.wheels import copy_tree, stock_tree
+from patcher.lab.engine.wheels import copy_tree, stock_tree
 from patcher.rewrite.releases import TESTED_RELEASES
 from tests.conftest import ON_VLLM
 from tests.matrix.audit import unreviewed
@@ -51,7 +51,7 @@ def table_row(version):
         report = json.loads(run(*patch, "--check", "--json"))
         if report["left_out"]:
             raise Failed("\n".join(report["left_out"].values()))
-        tests = ["pytest", ON_VLLM, "-q", "--show-capture=no", "-k", "not deliberate_break"]
+        tests = ["pytest", *ON_VLLM, "-q", "--show-capture=no", "-k", "not deliberate_break"]
         summary = run(*tests, f"--vllm={version}", f"--vllm-tree={tree}").splitlines()[-1]
         run(*patch, "--revert")
         if contents(tree) != contents(stock):

@@ -2,7 +2,7 @@
 
 import functools
 
-from patcher.engine.wheels import stock_tree
+from patcher.lab.engine.wheels import stock_tree
 from patcher.rewrite.edits import CORE
 from patcher.rewrite.errors import UnsupportedSource
 from patcher.rewrite.install import UNKNOWN_VERSION

@@ -1,8 +1,8 @@
 import re
 from pathlib import Path
 
-from patcher.engine.wheels import stock_tree
-from patcher.policy.server.support import SAFE_SCHEDULERS
+from patcher.lab.engine.wheels import stock_tree
+from patcher.policy.engine.support import SAFE_SCHEDULERS
 from patcher.rewrite.releases import TESTED_RELEASES
 
 from .audit import REVIEWED, findings, unreviewed

@@ -1,5 +1,6 @@
-"""Runs tests/policy/on_vllm on the three source shapes, a process for each."""
+"""Runs the tests in the on_vllm folders on the three source shapes, a process for each."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -7,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from patcher import engine, errors, extras
-from patcher.engine.trees import patched_tree
-from patcher.engine.wheels import stock_tree
+from patcher import errors, extras
+from patcher.lab import engine
+from patcher.lab.engine.trees import patched_tree
+from patcher.lab.engine.wheels import stock_tree
 from tests.conftest import ON_VLLM
 from tests.rewrite.trees import RELEASES
 
@@ -32,7 +34,7 @@ print(engine.schedule().tokens)
     "version", [RELEASES[0], pytest.param(RELEASES[1], marks=pytest.mark.slow), RELEASES[2]]
 )
 def test_the_policy_on_the_real_scheduler(version, pytestconfig):
-    command = [sys.executable, "-m", "pytest", ON_VLLM, "--vllm", version, "-q"]
+    command = [sys.executable, "-m", "pytest", *ON_VLLM, "--vllm", version, "-q"]
     command += ["--show-capture=no", "-m", pytestconfig.getoption("markexpr")]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -45,7 +47,7 @@ def test_a_patched_tree_runs_where_this_project_cannot_be_imported(tmp_path):
     for module in (errors, extras):
         shutil.copy(module.__file__, stand_in)
     for path in stand_in.rglob("*.py"):
-        path.write_text(path.read_text().replace("from patcher.", "from stand_in."))
+        path.write_text(re.sub(r"from patcher\.(lab\.)?", "from stand_in.", path.read_text()))
     command = [sys.executable, "-c", SELF_CONTAINED, patched_tree(stock_tree("0.36.0"))]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.stdout.endswith("{'a': 2048, 'b': 2048}\n"), done.stderr

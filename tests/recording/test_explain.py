@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 
 from patcher.cli import explain
-from patcher.sim.cost import REFERENCE
-from patcher.sim.job import Run
+from patcher.lab.sim.cost import REFERENCE
+from patcher.lab.sim.job import Run
 from tests.recording.samples import row, step_runs, write
 
 SLOW = REFERENCE.cost.scaled(50)

@@ -5,14 +5,14 @@ import pytest
 
 from patcher.cli.main import main
 from patcher.errors import UserError
-from patcher.sim.calibration.fit_steps import fit_steps
-from patcher.sim.calibration.reach import extrapolation_notes
-from patcher.sim.calibration.recorded_server import RecordedServer
-from patcher.sim.calibration.recordings import read_recordings
-from patcher.sim.cost import REFERENCE, CostModel
-from patcher.sim.cost_file import CostFile, load_cost_file
-from patcher.workload import load_trace
-from patcher.workload.recording_files import load_recording
+from patcher.lab.sim.calibration.fit_steps import fit_steps
+from patcher.lab.sim.calibration.reach import extrapolation_notes
+from patcher.lab.sim.calibration.recorded_server import RecordedServer
+from patcher.lab.sim.calibration.recordings import read_recordings
+from patcher.lab.sim.cost import REFERENCE, CostModel
+from patcher.lab.sim.cost_file import CostFile, load_cost_file
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.recording_files import load_recording
 from tests.recording.samples import row, step_runs, write
 
 TRUTH = CostModel(4, 11, 60, 2, 90, 300, front_end_per_token_us=5, request_latency_ms=3)

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from patcher.errors import UserError
-from patcher.workload import Request, Trace, load_trace
-from patcher.workload.prefix_tree import ROOT, PrefixTree
-from patcher.workload.recording import is_recording, read_recording
+from patcher.lab.workload import Request, Trace, load_trace
+from patcher.lab.workload.prefix_tree import ROOT, PrefixTree
+from patcher.lab.workload.recording import is_recording, read_recording
 from tests.recording.samples import row, rows_of, write
 
 

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
+from patcher.lab.workload.recording_files import load_recording
 from patcher.policy.recorder import files
 from patcher.policy.recorder.writer import MOST_PENDING
-from patcher.workload.recording_files import load_recording
 from tests.recording.samples import row, writer
 
 

@@ -1,12 +1,12 @@
 from dataclasses import replace
 
 from patcher.cli.main import main
-from patcher.report.html.pages import runs_page
-from patcher.results import RequestResult, Targets
-from patcher.results.frontier import Point, frontier
-from patcher.results.reported import ReportedRun
-from patcher.results.summarise import summarise
-from patcher.workload import load_trace
+from patcher.lab.report.html.pages import runs_page
+from patcher.lab.results import RequestResult, Targets
+from patcher.lab.results.frontier import Point, frontier
+from patcher.lab.results.reported import ReportedRun
+from patcher.lab.results.summarise import summarise
+from patcher.lab.workload import load_trace
 from tests.report.pages import Page, in_browser
 
 MARKUP = '</script><!--<img src=x><a href="#x">%{x}</a>&amp;'

@@ -1,9 +1,9 @@
 import re
 
-from patcher.report.comparison import format_comparison
-from patcher.report.text import format_share, format_table
-from patcher.results import RequestResult, Targets
-from patcher.results.summarise import summarise
+from patcher.lab.report.comparison import format_comparison
+from patcher.lab.report.text import format_share, format_table
+from patcher.lab.results import RequestResult, Targets
+from patcher.lab.results.summarise import summarise
 
 
 def test_columns_align_and_text_stays_text():

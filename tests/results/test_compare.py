@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from patcher.cli.main import main
-from patcher.report.comparison import format_comparison
-from patcher.results import RequestResult, Targets
-from patcher.results.differences import differences
-from patcher.results.reported import ReportedRun
-from patcher.results.saved import per_request
-from patcher.results.summarise import summarise
+from patcher.lab.report.comparison import format_comparison
+from patcher.lab.results import RequestResult, Targets
+from patcher.lab.results.differences import differences
+from patcher.lab.results.reported import ReportedRun
+from patcher.lab.results.saved import per_request
+from patcher.lab.results.summarise import summarise
 from tests.recording.samples import row, write
 from tests.report.pages import Page
 

@@ -5,9 +5,9 @@ import pytest
 
 from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
 from patcher.errors import UserError
-from patcher.results import RequestResult, Targets
-from patcher.results.summarise import summarise
-from patcher.results.targets import WORKLOAD_TARGETS
+from patcher.lab.results import RequestResult, Targets
+from patcher.lab.results.summarise import summarise
+from patcher.lab.results.targets import WORKLOAD_TARGETS
 
 
 def result(arrival_s, token_times, prompt_tokens=100, **fields):

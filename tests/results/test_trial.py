@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from patcher.cli.main import main
+from patcher.lab.results.trial import conclude
+from patcher.lab.results.trial_evidence import KEPT_UP, LOAD, LOST_CACHE, Figure
 from patcher.policy.recorder.layout import gap_bin
-from patcher.results.trial import conclude
-from patcher.results.trial_evidence import KEPT_UP, LOAD, LOST_CACHE, Figure
 from tests.recording.samples import row, write
 from tests.report.pages import Page, in_browser
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from patcher.engine.wheels import copy_tree, stock_tree
+from patcher.lab.engine.wheels import copy_tree, stock_tree
 from patcher.rewrite.edits import ENGINE_ARGS, SCHEDULER, STAT_LOGGERS
 from patcher.rewrite.rules.request_targets import STAMP
 from tests.launch.helpers import RECORDER, ROOT, run_tool, write_program
@@ -39,9 +39,9 @@ ADAPTIVE = {"prefill_policy": "adaptive", "target_itl_ms": 50, "target_ttft_ms":
 PROGRAM = """
 import json, sys
 from pathlib import Path
-from patcher.engine.activate import activate
+from patcher.lab.engine.activate import activate
 activate(Path(sys.argv[1]))
-from patcher.engine.core import Engine, ModelShape, build_config
+from patcher.lab.engine.core import Engine, ModelShape, build_config
 
 def first_step(knobs):
     try:

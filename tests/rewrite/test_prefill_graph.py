@@ -6,8 +6,8 @@ from types import SimpleNamespace as Fake
 import numpy as np
 import pytest
 
-from patcher.engine.trees import patched_tree
-from patcher.engine.wheels import stock_tree
+from patcher.lab.engine.trees import patched_tree
+from patcher.lab.engine.wheels import stock_tree
 from patcher.rewrite.rules.prefill_graph import DRAFT, NEW_RUNNER
 
 from .drift import definition

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patcher.cli.main import main
-from patcher.engine.trees import patched_tree
-from patcher.engine.wheels import stock_tree
+from patcher.lab.engine.trees import patched_tree
+from patcher.lab.engine.wheels import stock_tree
 from patcher.rewrite.edits import RETIRED_FILES, SCHEDULER
 from patcher.rewrite.payload import POLICY_FOLDER
 from patcher.rewrite.record import STATE_FOLDER

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
-from patcher.engine.executor import SAMPLED_TOKEN, NoModelExecutor, model_output
+from patcher.lab.engine.executor import SAMPLED_TOKEN, NoModelExecutor, model_output
 
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
 

@@ -9,9 +9,9 @@ import httpx
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.server.serving import serving
-from patcher.engine.shape import model_folder
-from patcher.engine.trees import patched_tree
-from patcher.engine.wheels import cache_folder, stock_tree
+from patcher.lab.engine.shape import model_folder
+from patcher.lab.engine.trees import patched_tree
+from patcher.lab.engine.wheels import cache_folder, stock_tree
 
 from . import plugins
 
@@ -27,7 +27,7 @@ def register_platform(folder):
     platform = "[vllm.platform_plugins]\nnone = no_device:name\n"
     plugins.register(folder, plugins.inspect_models_in_this_process, more=platform)
     (folder / "no_device.py").write_text(
-        'name = lambda: "patcher.engine.platform.NoDevicePlatform"'
+        'name = lambda: "patcher.lab.engine.platform.NoDevicePlatform"'
     )
 
 

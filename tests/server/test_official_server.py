@@ -12,7 +12,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.server.serving import REPOSITORY
-from patcher.policy.server.api_verdict import DECIDED_BY
+from patcher.policy.verdict import DECIDED_BY
 
 from .official import (
     MODEL,

@@ -18,8 +18,8 @@ from benchmarks.server.serving import (
     cpu_tree,
     serving,
 )
-from patcher.engine.trees import patched_tree
-from patcher.engine.wheels import stock_tree
+from patcher.lab.engine.trees import patched_tree
+from patcher.lab.engine.wheels import stock_tree
 from patcher.rewrite.rules import RULES_BY_FILE
 
 from . import plugins

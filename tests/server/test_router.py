@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.server.serving import REPOSITORY, Server
-from patcher.sim.cost import REFERENCE
-from patcher.sim.job import Job
-from patcher.sim.simulator import Simulator
-from patcher.workload import load_trace
+from patcher.lab.sim.cost import REFERENCE
+from patcher.lab.sim.job import Job
+from patcher.lab.sim.simulator import Simulator
+from patcher.lab.workload import load_trace
 
 from .official import MODEL, burst_of_prompts, client_of, official_server, warm_up
 

@@ -3,7 +3,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from patcher.sim.simulator import Simulator
+from patcher.lab.sim.simulator import Simulator
 
 
 @pytest.fixture(scope="package")

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.regret.bound import Times, shares_of_bound
+from benchmarks.quality.regret.bound import Times, shares_of_bound
 
 STOCK = Times(total_s=100, mean_request_s=10, mean_ttft_s=1, worst_ttft_s=6)
 

@@ -9,15 +9,15 @@ import pytest
 
 from patcher.cli import calibrate
 from patcher.cli.main import main
-from patcher.engine.shape import ModelShape
 from patcher.errors import UserError
-from patcher.sim.calibration.fit_recordings import Replayer
-from patcher.sim.calibration.recordings import read_recordings
-from patcher.sim.calibration.search import most_calls, search
-from patcher.sim.cost import REFERENCE, CostModel, Machine
-from patcher.sim.cost_file import load_cost_file
-from patcher.sim.simulator import Simulator
-from patcher.workload import load_trace
+from patcher.lab.engine.shape import ModelShape
+from patcher.lab.sim.calibration.fit_recordings import Replayer
+from patcher.lab.sim.calibration.recordings import read_recordings
+from patcher.lab.sim.calibration.search import most_calls, search
+from patcher.lab.sim.cost import REFERENCE, CostModel, Machine
+from patcher.lab.sim.cost_file import load_cost_file
+from patcher.lab.sim.simulator import Simulator
+from patcher.lab.workload import load_trace
 
 MEASURED = Path(__file__).parents[3] / "shared/data/measured"
 RUN = {

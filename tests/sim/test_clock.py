@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from patcher.lab.sim.clock import Clock
+from patcher.lab.sim.cost import CostModel
+from patcher.lab.sim.effects import Effects
 from patcher.policy.vllm_view.graphs import Graphs
-from patcher.sim.clock import Clock
-from patcher.sim.cost import CostModel
-from patcher.sim.effects import Effects
 
 MS_PER_TOKEN = CostModel(0, 0, 1000, 0, 0)
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from patcher.sim.cost import REFERENCE, CostModel
-from patcher.sim.front_end import FrontEnd
-from patcher.workload import Request
+from patcher.lab.sim.cost import REFERENCE, CostModel
+from patcher.lab.sim.front_end import FrontEnd
+from patcher.lab.workload import Request
 
 COST = CostModel(1, 5, 10, 2, 100)
 

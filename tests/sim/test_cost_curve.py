@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.regret.draws import Experts, draw, jobs_for
+from benchmarks.quality.regret.draws import Experts, draw, jobs_for
 from patcher.errors import UserError
-from patcher.sim.calibration.fit_recordings import fit_recordings
-from patcher.sim.cost_file import CostFile, load_cost_file, save_cost_file
-from patcher.sim.curve import Curve
-from patcher.sim.machines import find_machine, reshaped
+from patcher.lab.sim.calibration.fit_recordings import fit_recordings
+from patcher.lab.sim.cost_file import CostFile, load_cost_file, save_cost_file
+from patcher.lab.sim.curve import Curve
+from patcher.lab.sim.machines import find_machine, reshaped
 
 STEPS = Path(__file__).parents[3] / "shared/data/steps"
 MANUAL = Path(__file__).parents[2] / "docs/cost-model.md"

@@ -7,15 +7,15 @@ import pytest
 from patcher.cli.machine_arguments import add_machine_arguments, machine_from_arguments
 from patcher.cli.main import main
 from patcher.errors import UserError
-from patcher.sim.cost import REFERENCE
-from patcher.sim.estimate.accuracy import EXPECTED_ERROR, FITTED
-from patcher.sim.estimate.config import ModelConfig, read_config
-from patcher.sim.estimate.gpus import GPUS
-from patcher.sim.estimate.length import overrides_for
-from patcher.sim.estimate.precision import precision, quantised
-from patcher.sim.estimate.roofline import Deployment, estimate_machine
-from patcher.sim.estimate.stack import count_layers
-from patcher.sim.estimate.weights import Part, count_weights
+from patcher.lab.sim.cost import REFERENCE
+from patcher.lab.sim.estimate.accuracy import EXPECTED_ERROR, FITTED
+from patcher.lab.sim.estimate.config import ModelConfig, read_config
+from patcher.lab.sim.estimate.gpus import GPUS
+from patcher.lab.sim.estimate.length import overrides_for
+from patcher.lab.sim.estimate.precision import precision, quantised
+from patcher.lab.sim.estimate.roofline import Deployment, estimate_machine
+from patcher.lab.sim.estimate.stack import count_layers
+from patcher.lab.sim.estimate.weights import Part, count_weights
 
 CASES = Path(__file__).with_name("model_cases")
 QWEN_3B = {

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from patcher.errors import UserError
-from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
-from patcher.sim.cost_file import CostFile, load_cost_file, save_cost_file
-from patcher.sim.estimate.gpus import GPUS
+from patcher.lab.sim.cost import REFERENCE, REFERENCE_HYBRID
+from patcher.lab.sim.cost_file import CostFile, load_cost_file, save_cost_file
+from patcher.lab.sim.estimate.gpus import GPUS
 
 TEXT = CostFile(REFERENCE).as_yaml()
 MANUAL = Path(__file__).parents[2] / "docs/cost-model.md"

@@ -7,13 +7,13 @@ from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from patcher.sim.estimate.config import read_config
+from patcher.lab.sim.estimate.config import read_config
 
 CASES = Path(__file__).with_name("model_cases")
 SHOW = """
 import sys
 from patcher.errors import UserError
-from patcher.sim.estimate.config import find_config
+from patcher.lab.sim.estimate.config import find_config
 for model in sys.argv[1:]:
     try:
         config = find_config(model)

@@ -1,8 +1,8 @@
 from collections import Counter
 
-from patcher.sim.routing import ROUTINGS
-from patcher.workload import Request
-from patcher.workload.prefix_tree import ROOT, PrefixTree
+from patcher.lab.sim.routing import ROUTINGS
+from patcher.lab.workload import Request
+from patcher.lab.workload.prefix_tree import ROOT, PrefixTree
 
 
 def prompt(tree, parent, length, **fields):

@@ -10,23 +10,23 @@ import pytest
 
 from patcher.cli import explain, simulate
 from patcher.cli.main import main
-from patcher.engine import interpreter
-from patcher.engine.trees import reverted_copy
 from patcher.errors import UserError
-from patcher.knobs.resolve import resolve
-from patcher.knobs.table import KNOBS
+from patcher.lab.engine import interpreter
+from patcher.lab.engine.trees import reverted_copy
+from patcher.lab.report.simulation_text import format_steps
+from patcher.lab.results.targets import Targets
+from patcher.lab.sim.comparison import parse_setting, settings_to_compare
+from patcher.lab.sim.cost import REFERENCE, REFERENCE_HYBRID
+from patcher.lab.sim.job import Job, job_for
+from patcher.lab.sim.pool import Pool, SettingRefused
+from patcher.lab.sim.simulator import Simulator
+from patcher.lab.workload import Request, Trace, load_trace
+from patcher.lab.workload.prefix_tree import ROOT, PrefixTree
 from patcher.policy.step.reasons import Reason
-from patcher.report.simulation_text import format_steps
-from patcher.results.targets import Targets
 from patcher.rewrite.edits import SCHEDULER
 from patcher.rewrite.install import find_install
-from patcher.sim.comparison import parse_setting, settings_to_compare
-from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID
-from patcher.sim.job import Job, job_for
-from patcher.sim.pool import Pool, SettingRefused
-from patcher.sim.simulator import Simulator
-from patcher.workload import Request, Trace, load_trace
-from patcher.workload.prefix_tree import ROOT, PrefixTree
+from patcher.serve.knobs.resolve import resolve
+from patcher.serve.knobs.table import KNOBS
 from tests.rewrite.trees import Tree
 
 STOCK = resolve({}, {})

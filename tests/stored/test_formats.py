@@ -12,20 +12,20 @@ import pytest
 import yaml
 
 from patcher.cli.main import main
-from patcher.engine.shape import ModelShape
-from patcher.gaudi.bucket_file import stated_limits
-from patcher.gaudi.shapes import Limits
-from patcher.knobs.env_file import EnvFile
-from patcher.knobs.saving import save_knobs
-from patcher.launch.plan import plan_launch
-from patcher.results.recorded import recorded_run
-from patcher.results.saved import load_saved
-from patcher.sim.calibration.reach import extrapolation_notes
-from patcher.sim.calibration.recorded_server import RecordedServer
-from patcher.sim.cost import REFERENCE
-from patcher.sim.cost_file import load_cost_file
-from patcher.workload import load_trace
-from patcher.workload.recording_files import load_recording
+from patcher.lab.engine.shape import ModelShape
+from patcher.lab.results.recorded import recorded_run
+from patcher.lab.results.saved import load_saved
+from patcher.lab.sim.calibration.reach import extrapolation_notes
+from patcher.lab.sim.calibration.recorded_server import RecordedServer
+from patcher.lab.sim.cost import REFERENCE
+from patcher.lab.sim.cost_file import load_cost_file
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.recording_files import load_recording
+from patcher.serve.gaudi.bucket_file import stated_limits
+from patcher.serve.gaudi.shapes import Limits
+from patcher.serve.knobs.env_file import EnvFile
+from patcher.serve.knobs.saving import save_knobs
+from patcher.serve.launch.plan import plan_launch
 from tests.workload.samples import prompts_of, shared_lengths
 
 OLD = Path(__file__).with_name("written_by_6df6148")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from patcher.workload import PromptBuilder, load_trace
+from patcher.lab.workload import PromptBuilder, load_trace
 
 AZURE_HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from patcher.cli.main import main
-from patcher.workload import load_trace
-from patcher.workload.describe import describe
-from patcher.workload.readers.chats import ChatReader
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.describe import describe
+from patcher.lab.workload.readers.chats import ChatReader
 from tests.workload.samples import chat, jsonl, load, mooncake, prompts_of, shape, shared_lengths
 
 CASES = Path(__file__).with_name("cases")

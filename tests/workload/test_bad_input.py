@@ -3,8 +3,8 @@ import gzip
 import pytest
 
 from patcher.errors import UserError
-from patcher.workload import load_trace
-from patcher.workload.limits import MAX_LINE_CHARACTERS, MAX_TOKENS
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.limits import MAX_LINE_CHARACTERS, MAX_TOKENS
 from tests.workload.samples import AZURE_HEADER, chat, jsonl, load, logged, mooncake
 
 CSV = AZURE_HEADER + "2024-01-01 00:00:00,10,5\n\n"
@@ -92,7 +92,7 @@ def test_a_line_past_the_limit(tmp_path):
     ("start", "filler"), [("", "\n"), (LOG, " \n"), (CSV, ",,\n"), (CSV, AZURE_HEADER)]
 )
 def test_empty_lines_past_the_limit(tmp_path, monkeypatch, start, filler):
-    monkeypatch.setattr("patcher.workload.readers.lines.MAX_EMPTY_LINES", 100)
+    monkeypatch.setattr("patcher.lab.workload.readers.lines.MAX_EMPTY_LINES", 100)
     with pytest.raises(UserError, match=r"line 10\d: over the limit of 100 empty lines"):
         load(tmp_path, gzip.compress((start + filler * 1000).encode()))
     assert len(load(tmp_path, LOG.replace("\n", "\r\r\n") * 200).requests) == 200

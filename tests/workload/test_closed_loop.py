@@ -2,8 +2,8 @@ import heapq
 import statistics
 from itertools import pairwise
 
-from patcher.workload import Request, Sender, Trace, load_trace
-from patcher.workload.prefix_tree import PrefixTree
+from patcher.lab.workload import Request, Sender, Trace, load_trace
+from patcher.lab.workload.prefix_tree import PrefixTree
 
 
 def request(name, arrival_s=0.0, after=(), think_s=0.0):

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import pytest
 
-from patcher.workload import load_trace
+from patcher.lab.workload import load_trace
 
 
 def poisson_ms(rate, count=600):

@@ -7,8 +7,8 @@ import pytest
 
 from patcher.cli.main import main
 from patcher.files import write_lines
-from patcher.workload import load_trace
-from patcher.workload.describe import describe
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.describe import describe
 from tests.workload.samples import chat, jsonl, logged, mooncake, prompts_of, shared_lengths
 
 FILES = {

@@ -1,10 +1,10 @@
 import pytest
 
 from patcher.errors import UserError
-from patcher.workload import load_trace
-from patcher.workload.describe import describe
-from patcher.workload.spread import spread
-from patcher.workload.waves import find_waves, peak_per_second
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.describe import describe
+from patcher.lab.workload.spread import spread
+from patcher.lab.workload.waves import find_waves, peak_per_second
 from tests.workload.samples import jsonl, load, mooncake, shape
 
 

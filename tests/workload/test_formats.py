@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from patcher.workload import load_trace
+from patcher.lab.workload import load_trace
 from tests.workload.samples import (
     AZURE_HEADER,
     chat,

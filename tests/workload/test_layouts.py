@@ -5,8 +5,8 @@ import pytest
 
 from patcher.cli.main import main
 from patcher.errors import UserError
-from patcher.workload import load_trace
-from patcher.workload.describe import describe
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.describe import describe
 from tests.workload.samples import (
     AZURE_HEADER,
     chat,

@@ -3,9 +3,9 @@ import pickle
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from patcher.workload import Request, Trace, load_trace
-from patcher.workload.prefix_index import PrefixIndex
-from patcher.workload.reuse import find_reuse
+from patcher.lab.workload import Request, Trace, load_trace
+from patcher.lab.workload.prefix_index import PrefixIndex
+from patcher.lab.workload.reuse import find_reuse
 from tests.workload.samples import AZURE_HEADER, load, prompts_of, shared_lengths
 
 UNITS = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from patcher.errors import UserError
-from patcher.workload.describe import describe
+from patcher.lab.workload.describe import describe
 from tests.workload.samples import chat, jsonl, load, logged, prompts_of, shape, shared_lengths
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from patcher.workload import load_trace
-from patcher.workload.describe import describe
-from patcher.workload.native import export_trace
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.describe import describe
+from patcher.lab.workload.native import export_trace
 from tests.workload.samples import jsonl, load, prompts_of, public_data, shape, shared_lengths
 
 CASES = Path(__file__).parent / "cases"

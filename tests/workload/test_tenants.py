@@ -4,11 +4,11 @@ import pytest
 
 from patcher.cli.main import main
 from patcher.errors import UserError
-from patcher.report.tenant_text import format_tenants
-from patcher.results import RequestResult
-from patcher.results.summarise import summarise
-from patcher.workload import load_trace
-from patcher.workload.native import export_trace
+from patcher.lab.report.tenant_text import format_tenants
+from patcher.lab.results import RequestResult
+from patcher.lab.results.summarise import summarise
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.native import export_trace
 from tests.workload.samples import chat, jsonl, load, logged, mooncake
 
 STREAMS = "poisson:rate=1,prompt=10,output=2,requests="

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from patcher.cli.main import main
-from patcher.workload import load_trace
-from patcher.workload.working_set import find_working_set
+from patcher.lab.workload import load_trace
+from patcher.lab.workload.working_set import find_working_set
 from tests.workload.samples import jsonl, load, mooncake
 
 

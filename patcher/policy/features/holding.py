@@ -9,11 +9,11 @@ from ..adaptive.planner import HELD, MAIN, Adaptive
 from ..step.admission import MOST_LOOKED_AT
 from ..step.queue import Position
 from ..step.stats import StepRecord
+from ..targets import is_flex, ttft_target_s
 from ..vllm_view.host_tier import HostTier
 from ..vllm_view.release import Request
 from ..vllm_view.state import state_of
-from .sessions import Sessions
-from .targets import is_flex, ttft_target_s
+from .session_room import Sessions
 
 # Held prompts that fall due together are let go up to this share of their wait early.
 _EARLIEST = 0.25

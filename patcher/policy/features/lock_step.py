@@ -18,12 +18,12 @@ from ..step.admission import Admission
 from ..step.batch import PrefillBatch
 from ..step.reasons import Growth
 from ..step.stats import StepRecord
+from ..targets import itl_target_s
 from ..vllm_view.chunk import Chunk
 from ..vllm_view.decodes import Decodes, measure_decodes
 from ..vllm_view.release import Request
 from ..vllm_view.state import state_of
 from .full import FullAdaptive
-from .targets import itl_target_s
 
 # Steps in which no rank prefills are most steps, and say little that is new.
 _TIME_DECODES_EVERY = 8

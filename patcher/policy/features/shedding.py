@@ -16,10 +16,10 @@ from ..adaptive.size import Waiters, step_limit
 from ..adaptive.step_time import Work
 from ..step.admission import MOST_LOOKED_AT
 from ..step.stats import StepRecord
+from ..targets import is_flex, ttft_target_s
 from ..vllm_view.decodes import Decodes, measure_decodes
 from ..vllm_view.release import Request
 from ..vllm_view.state import Key, state_of, stretch_left
-from .targets import is_flex, ttft_target_s
 
 # The share of a target that is planned with. Decodes that begin meanwhile slow the prefills.
 _MARGIN = 0.75

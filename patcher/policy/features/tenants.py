@@ -15,15 +15,15 @@ from ..adaptive import order
 from ..step.admission import RETRY_STEPS, Admission
 from ..step.batch import PrefillBatch
 from ..step.stats import StepRecord
+from ..targets import tenant_label, tenant_of
 from ..vllm_view.chunk import Chunk
 from ..vllm_view.decodes import Decodes
 from ..vllm_view.release import Request
 from ..vllm_view.room import own_blocks
 from ..vllm_view.state import Key, attempt_of, state_of, stretch_left
 from .accounts import Account, Accounts
-from .shares import WithShares
+from .classes import WithShares
 from .shedding import WithShedding
-from .targets import tenant_label, tenant_of
 
 _CHARGE_DECODES_EVERY = 8
 # A prompt's work puts its turn off this many times as far. So its tenant keeps the turn for as

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..config import Config
+from ..engine.control import PrefillControl
+from ..engine.outcomes import Outcomes
+from ..engine.support import is_in_lock_step
+from ..engine.trial import Trial
 from ..recorder.hooks import Recorder, build_recorder
-from ..server.api_verdict import Verdicts
-from ..server.control import PrefillControl
-from ..server.metrics import AT_REST, UNDER_STOCK
-from ..server.outcomes import Outcomes
-from ..server.support import is_in_lock_step
-from ..server.trial import Trial
+from ..series import AT_REST, UNDER_STOCK
+from ..verdict import Verdicts
 from ..vllm_view.release import Request, Scheduler
 from .faults import Faults
 from .policy import GuardedPolicy

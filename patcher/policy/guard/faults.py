@@ -4,7 +4,7 @@ import traceback
 from collections import Counter
 
 from ..log import logger
-from ..server.metrics import FALLBACKS
+from ..series import FALLBACKS
 
 MARK = "vllm-prefill fell back"
 # These name code. Any other error's message might quote a request.

@@ -6,8 +6,8 @@ starts, whatever policy runs later, and nothing that can fail has a say in it.
 
 from typing import Any
 
+from ..engine.support import compares_notes
 from ..features.lock_step import UNDER_STOCK
-from ..server.support import compares_notes
 
 _SILENT = UNDER_STOCK.numbers()
 _COUNT = len(_SILENT)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..server.api_verdict import ACCEPTED, decided_by, raised_targets
+from ..verdict import ACCEPTED, decided_by, raised_targets
 
 
 def on_arrival(scheduler: Any, request: Any) -> str | None:

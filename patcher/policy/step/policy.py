@@ -10,10 +10,10 @@ from ..vllm_view.prefix import PrefixCache
 from ..vllm_view.release import Release, Request, Scheduler
 from ..vllm_view.state import RequestState, is_new_prompt, state_of
 from .parts import Parts
-from .plan import Start, Step
 from .planner import Planner
 from .reasons import Reason
 from .stats import Stats, StepRecord
+from .step import Start, Step
 from .waiting import Waiting
 
 

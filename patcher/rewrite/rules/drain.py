@@ -14,7 +14,7 @@ WAIT = Rule(
     feature=FEATURE,
     file=ENGINE_CLIENT_FILE,
     edits=(
-        add_import("from vllm._prefill.guard import drain as prefill_drain"),
+        add_import("from vllm._prefill.guard.api import drain as prefill_drain"),
         wrap(SHUTDOWN, "prefill_drain.before_shutdown"),
     ),
     needs=(Contains(SHUTDOWN, "engine_core.shutdown(timeout=timeout)"),),

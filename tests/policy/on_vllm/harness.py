@@ -7,10 +7,10 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.request import RequestStatus
 
-from patcher.engine.core import Engine, build_config
-from patcher.engine.shape import ModelShape, model_folder
-from patcher.sim.clock import Clock
-from patcher.sim.cost import SMOOTH
+from patcher.lab.engine.core import Engine, build_config
+from patcher.lab.engine.shape import ModelShape, model_folder
+from patcher.lab.sim.clock import Clock
+from patcher.lab.sim.cost import SMOOTH
 
 DENSE = ModelShape(max_model_len=131_072, kv_tokens=200_000)
 HYBRID = replace(DENSE, hybrid=True, block_size=1072)

@@ -5,7 +5,7 @@ import pytest
 from dotenv import dotenv_values
 
 from patcher.cli.main import main
-from patcher.sim.simulator import Simulator
+from patcher.lab.sim.simulator import Simulator
 
 MODEL = Path(__file__).parents[1] / "model_cases/all_full_attention"
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from patcher.report.plan_text import format_plan
-from patcher.results import RequestResult, Targets
-from patcher.sim.cost import REFERENCE
-from patcher.sim.job import Run
-from patcher.sim.planning.planner import Planner, Question
-from patcher.sim.planning.search import Replica
-from patcher.sim.pool import SettingRefused
-from patcher.workload import Request, Trace, load_trace
-from patcher.workload.prefix_tree import PrefixTree
+from patcher.lab.report.plan_text import format_plan
+from patcher.lab.results import RequestResult, Targets
+from patcher.lab.sim.cost import REFERENCE
+from patcher.lab.sim.job import Run
+from patcher.lab.sim.planning.planner import Planner, Question
+from patcher.lab.sim.planning.search import Replica
+from patcher.lab.sim.pool import SettingRefused
+from patcher.lab.workload import Request, Trace, load_trace
+from patcher.lab.workload.prefix_tree import PrefixTree
 
 TRACE = Trace("t", "test", [Request(str(n), n, 100, 1, 0, 0) for n in range(100)], PrefixTree())
 

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from patcher.results import Targets
-from patcher.sim.cost import REFERENCE, CostModel
-from patcher.sim.curve import Curve
-from patcher.sim.planning.bounds import Bounds
-from patcher.sim.planning.search import HOLDS, FleetSearch, Grade, Replica
-from patcher.sim.planning.settings import Setting
-from patcher.workload import Request, Trace
-from patcher.workload.prefix_tree import ROOT, PrefixTree
+from patcher.lab.results import Targets
+from patcher.lab.sim.cost import REFERENCE, CostModel
+from patcher.lab.sim.curve import Curve
+from patcher.lab.sim.planning.bounds import Bounds
+from patcher.lab.sim.planning.search import HOLDS, FleetSearch, Grade, Replica
+from patcher.lab.sim.planning.settings import Setting
+from patcher.lab.workload import Request, Trace
+from patcher.lab.workload.prefix_tree import ROOT, PrefixTree
 
 # A millisecond for each token, and no other cost.
 PER_TOKEN = replace(REFERENCE, cost=CostModel(0, 0, 1000, 0, 0))

@@ -8,11 +8,11 @@ import pytest
 import yaml
 
 from patcher.cli.main import main
-from patcher.knobs.env_file import EnvFile
-from patcher.knobs.resolve import resolve
-from patcher.sim.cost import REFERENCE, SMOOTH
-from patcher.sim.job import Job
-from patcher.workload import load_trace
+from patcher.lab.sim.cost import REFERENCE, SMOOTH
+from patcher.lab.sim.job import Job
+from patcher.lab.workload import load_trace
+from patcher.serve.knobs.env_file import EnvFile
+from patcher.serve.knobs.resolve import resolve
 from tests.launch.helpers import VARIABLES
 from tests.recording.samples import HEADER, row, step_runs, write
 from tests.report.pages import Page

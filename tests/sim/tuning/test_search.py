@@ -9,18 +9,18 @@ from math import log2
 import pytest
 
 from patcher.errors import UserError
-from patcher.knobs.resolve import resolve
-from patcher.launch.plan import plan_launch
-from patcher.report.tuning_text import format_tuning, verdict_lines
-from patcher.results import RequestResult, Targets
-from patcher.sim.cost import REFERENCE, REFERENCE_HYBRID, DefaultGraphs
-from patcher.sim.job import Run
-from patcher.sim.pool import SettingRefused
-from patcher.sim.tuning.candidate import Candidate
-from patcher.sim.tuning.space import families
-from patcher.sim.tuning.trials import Problem
-from patcher.sim.tuning.tuner import tune
-from patcher.workload import load_trace
+from patcher.lab.report.tuning_text import format_tuning, verdict_lines
+from patcher.lab.results import RequestResult, Targets
+from patcher.lab.sim.cost import REFERENCE, REFERENCE_HYBRID, DefaultGraphs
+from patcher.lab.sim.job import Run
+from patcher.lab.sim.pool import SettingRefused
+from patcher.lab.sim.tuning.candidate import Candidate
+from patcher.lab.sim.tuning.space import families
+from patcher.lab.sim.tuning.trials import Problem
+from patcher.lab.sim.tuning.tuner import tune
+from patcher.lab.workload import load_trace
+from patcher.serve.knobs.resolve import resolve
+from patcher.serve.launch.plan import plan_launch
 
 TRACE = load_trace("mixed").select(limit=40)
 TURNS = load_trace("trace-round1").select(limit=40)

@@ -1,0 +1,1 @@
+"""How good the policies' and the tools' decisions are. Times are modelled."""

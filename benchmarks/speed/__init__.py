@@ -1,0 +1,1 @@
+"""How much CPU time and memory our code takes. Times are measured."""

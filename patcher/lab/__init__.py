@@ -1,0 +1,1 @@
+"""The tools that need no server: traces, the simulator, results and reports."""

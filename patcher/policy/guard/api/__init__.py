@@ -1,0 +1,1 @@
+"""The guard's half in the API server's process."""

@@ -1,0 +1,1 @@
+"""The decode buckets that a Gaudi server is started with."""
