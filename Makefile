@@ -75,6 +75,7 @@ bench-trial: $(ready) ## Check the trial's verdicts against whole runs of each a
 bench-speed: $(ready) ## Time the patcher, the scheduler and the simulator
 	$(bin)/python -m benchmarks.speed.patching
 	$(bin)/python -m benchmarks.speed.scheduler $(VLLM)
+	$(bin)/python -m benchmarks.speed.crowd $(VLLM)
 	$(bin)/python -m benchmarks.speed.guard $(VLLM)
 	$(bin)/python -m benchmarks.speed.sessions
 	$(bin)/python -m benchmarks.speed.recorder $(VLLM)

@@ -9,7 +9,6 @@ import math
 import os
 import random
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -73,7 +72,7 @@ def skipping_repeats(simulation: Any) -> AbstractContextManager:
 
     def coast(engine: Any, *details: Any, real: Any = shortcuts.coast) -> None:
         real(engine, *details)
-        engine.guard.recorder._in_flight.steps.clear()  # or one would be timed as all of them
+        engine.guard.timer.in_flight.clear()  # or one would be timed as all of them
 
     simulation._servers[0]._may_coast = True
     return mock.patch.object(shortcuts, "coast", coast)
@@ -181,8 +180,8 @@ def made_worse(seed: int) -> Iterator[str]:
     from vllm._prefill.adaptive import order, planner
 
     with (
-        mock.patch.object(order, "turn", lambda wait, work_s: wait.since - 10 * work_s),
-        mock.patch.object(planner.Adaptive, "_limit", lambda *_: planner.Limit(math.inf)),
+        mock.patch.object(order, "due", lambda wait, work_s: wait.since - 10 * work_s),
+        mock.patch.object(planner.Adaptive, "limit", lambda *_: planner.Limit(math.inf)),
     ):
         evidence = run_trial(bursts_and_drift(seed, 120), SLOW, SLOW_TARGETS, seed, **ADAPTIVE)
     yield report(seed, evidence, conclude(evidence.cells))
@@ -214,24 +213,10 @@ def contaminated(seed: int) -> Iterator[str]:
     yield f"agents, {report(seed, evidence, conclude(evidence.cells))}"
 
 
-def switch_cost(waiting: int = 20_000) -> None:
-    from patcher.lab.engine.core import Engine, build_config
-
-    shape, rng = REFERENCE.shape, random.Random(0)
-    engine = Engine(shape, build_config(shape, **ADAPTIVE))
-    config = engine.policy.planner.config
-    for number in range(waiting):
-        engine.add(str(number), [number] * rng.randint(50, 500), 10)
-    for name, arm in [("stock", None), ("adaptive", config)] * 2:
-        began = time.process_time()
-        engine.guard._run(arm)
-        print(f"To {name}, with {waiting:,} waiting: {1000 * (time.process_time() - began):.0f} ms")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality.trial", description=__doc__)
     parser.add_argument(
-        "--only", choices=["stock", "coverage", "worse", "contaminated", "mooncake", "switch"]
+        "--only", choices=["stock", "coverage", "worse", "contaminated", "mooncake"]
     )
     parser.add_argument(
         "--seeds", type=int, nargs=2, metavar=("FIRST", "END"), help="develop below 1000"
@@ -253,9 +238,6 @@ def main() -> None:
             found = Counter(each for seed in seeds for each in check(seed))
             lines = (f"  {times:>4}  {what}" for what, times in sorted(found.items()))
             print(f"{name}, of {len(seeds)} trials:", *lines, sep="\n")
-    if args.only in (None, "switch"):
-        switch_cost(2000)
-        switch_cost()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The recorder's CPU, its writing included, as a share of the scheduler's in the same steps."""
+"""The CPU time for timing and recording requests, as a share of the scheduler's."""
 
 import gc
 import random
@@ -27,7 +27,7 @@ LOADS = {
     "long cached prompts, 16 clients": (16, 21_000, 20_000, 130),
 }
 SCHEDULER_CALLS = ("add_request", "schedule", "update_from_output")
-HOOKS = ("arrived", "scheduled", "step_done", "finished", "take_metrics")
+HOOKS = ("arrived", "scheduled", "step_done", "finished")
 
 
 class Stopwatch:
@@ -62,9 +62,9 @@ def measure(folder: str, clients: int, prompt: int, shared: int, output: int) ->
     recorder = engines["recorder"].guard.recorder
     recorder.close()  # Its thread ends; its work is done below, once a modelled second.
     watches["scheduler"].watch("all", engines["scheduler"].scheduler, SCHEDULER_CALLS)
-    watches["recorder"].watch("hooks", recorder, HOOKS)
+    watches["recorder"].watch("hooks", engines["recorder"].guard, HOOKS)
     now = flushed = 0.0
-    recorder.clock = lambda: now
+    engines["recorder"].guard.clock = lambda: now
     sent, rng = 0, random.Random(0)
     for step in range(WARM_UP_STEPS + STEPS):
         if step == WARM_UP_STEPS:

@@ -3,7 +3,7 @@
 import argparse
 import gc
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -32,6 +32,9 @@ class Queue(NamedTuple):
     shared: int = 0  # The prefix that all prompts have.
     tenants: int = 1
     turns: int = 1  # A request that ends comes back, longer, until it has had so many.
+    output: int = OUTPUT_TOKENS
+    spread: bool = False  # Whether answers differ in length, so that they do not end together.
+    asked: Mapping[str, object] = {}
 
 
 # With equal prompts, a policy and stock admit as many in a step, so the difference is the
@@ -90,8 +93,8 @@ class Load:
         shape = ModelShape(kv_tokens=1_000_000)
         usual: dict[str, Any] = {"async_scheduling": True, BUDGET: REFERENCE.default_budget}
         self.engine = Engine(shape, build_config(shape, **usual | arguments))
-        self._clock = Clock(REFERENCE.cost)
-        self._clock.attach(self.engine.scheduler)
+        self.clock = Clock(REFERENCE.cost)
+        self.clock.attach(self.engine.scheduler)
         self._queue, self._prefixes = queue, PrefixTree()
         self._shared = self._prefixes.extend(ROOT, queue.shared)
         self._sent: list[Request] = []
@@ -104,9 +107,9 @@ class Load:
         for _ in range(waiting - engine.scheduler.get_request_counts()[1]):
             self._send(self._shared, queue.length)
         batch = engine.schedule()
-        self._clock.launch([batch])
+        self.clock.launch([batch])
         if len(engine.in_flight) >= engine.max_in_flight:
-            self._clock.collect()
+            self.clock.collect()
             for output in engine.finish_oldest():
                 last = self._sent[int(output.request_id)]
                 length = last.prompt_tokens + TOKENS_PER_TURN
@@ -119,14 +122,14 @@ class Load:
 
     def _send(self, parent: int, length: int) -> None:
         number, node = len(self._sent), self._prefixes.extend(parent, length)
-        request = Request(str(number), 0.0, length, OUTPUT_TOKENS, 0, node)
+        queue = self._queue
+        output = queue.output + queue.spread * (number % queue.output - queue.output // 2)
+        request = Request(str(number), 0.0, length, output, 0, node)
         self._sent.append(request)
         # Real hashing would take minutes to fill the queue, and is not what is timed.
         hasher = block_hasher(self._prefixes, request, number, ModelShape.block_size)
-        tenant = {"tenant": str(number % self._queue.tenants)}
-        self.engine.add(
-            request.id, [0] * length, OUTPUT_TOKENS, block_hasher=hasher, extra_args=tenant
-        )
+        asked = {"tenant": str(number % queue.tenants), **queue.asked}
+        self.engine.add(request.id, [0] * length, output, block_hasher=hasher, extra_args=asked)
 
 
 def _mean(timings: Iterable[Timing]) -> Timing:

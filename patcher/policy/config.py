@@ -8,6 +8,7 @@ from .knobs import off_values
 from .values import weights_by_name, weights_text
 
 POLICIES = ("stock", "slots", "adaptive")
+# Of the model length, as in the vLLM releases that had these flags.
 _DEFAULT_LONG_SHARE = 0.04
 _SLOT_KNOBS = (*off_values("slots"), "long_prefill_token_threshold")
 _NOT_NUMBERS = ("policy", "by_priority", "tenant_header", "tenant_weights")
@@ -19,6 +20,12 @@ def policy_of(values: Mapping[str, Any]) -> str:
     if named == "adaptive" or (not named and values.get("target_itl_ms")):
         return "adaptive"
     return "slots" if values.get("max_num_partial_prefills", 1) > 1 else "stock"
+
+
+def is_in_use(values: Mapping[str, Any]) -> bool:
+    """Whether these knobs turn on anything of ours, or may later."""
+    may_later = values.get("prefill_live_profile") or values.get("record_trace")
+    return bool(may_later) or policy_of(values) != "stock"
 
 
 def policy_name(scheduler_config: Any) -> str:

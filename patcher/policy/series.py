@@ -5,24 +5,22 @@ A report's key is a series' name and then its label values, joined by slashes. O
 hold one itself, and none is ever a client's text.
 """
 
-import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .config import POLICIES
 from .step.reasons import Growth, Reason
 
 PREFIX = "vllm:prefill_policy_"
 PROMPT_LENGTHS = (512, 2048, 8192, 32768, math.inf)
-_TTFT_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
 _CLASSES = ("default", "flex")
-_REASONS = frozenset(Reason)
 # Each cause of a fallback, and what the log says of it.
 FALLBACKS = {
     "policy": "the policy failed, so vLLM's own scheduling takes over",
     "stall": "the policy left prompts waiting that vLLM could start, so its own scheduling takes over",  # noqa: E501
     "recorder": "the recorder failed, and is switched off",
     "metrics": "the policy's metrics failed, and are switched off",
+    "timing": "timing requests failed, so the policy's metrics and the recorder are switched off",
     "live_profile": "a live profile could not be applied, and is ignored until it changes",
     "trial": "the trial failed, and is ended",
     "front_end": "reading a request's targets failed, so it is served without them",
@@ -90,40 +88,3 @@ HISTOGRAMS = {
 
 AT_REST = dict.fromkeys(_OF_A_POLICY, 0.0)
 UNDER_STOCK = {f"active/{name}": float(name == "stock") for name in POLICIES}
-
-
-class PolicyMetrics:
-    """Series appear with the first report, so a server that uses nothing of ours has none."""
-
-    def __init__(self, stat_logger: Any) -> None:
-        def create(kind: Any, table: dict[str, Series], **options: Any) -> dict[str, Any]:
-            return {
-                name: kind(
-                    PREFIX + name, text, labelnames=["model_name", "engine", *labels], **options
-                )
-                for name, (text, labels) in table.items()
-            }
-
-        self._model: str = stat_logger.vllm_config.model_config.served_model_name
-        self._gauges = create(stat_logger._gauge_cls, GAUGES, multiprocess_mode="mostrecent")
-        self._counters = create(stat_logger._counter_cls, COUNTERS)
-        self._histograms = create(stat_logger._histogram_cls, HISTOGRAMS, buckets=_TTFT_BUCKETS_S)
-        self._engines: set[int] = set()
-
-    def record(self, report: dict[str, float], engine: int) -> None:
-        """Gauges come as values, and counters as gains. A reason alone stands for `passed_over`."""
-        own = (self._model, str(engine))
-        if engine not in self._engines:
-            self._engines.add(engine)
-            for name, series in COUNTERS.items():
-                for values in itertools.product(*series.labels.values()):
-                    self._counters[name].labels(*own, *values)
-        for key, value in report.items():
-            name, *labels = ("passed_over", key) if key in _REASONS else key.split("/")
-            if name in self._gauges:
-                self._gauges[name].labels(*own, *labels).set(value)
-            elif name in self._counters:
-                labels = key.split("/", len(COUNTERS[name].labels))[1:] or labels
-                self._counters[name].labels(*own, *labels).inc(value)
-            else:  # the last part only tells observations apart
-                self._histograms[name].labels(*own, *labels[:-1]).observe(value)

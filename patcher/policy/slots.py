@@ -30,7 +30,7 @@ class Slots(Planner):
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._turns = itertools.count(1)
+        self._rotations = itertools.count(1)
 
     def position(self, request: Request) -> Position:
         config = self.config
@@ -44,7 +44,7 @@ class Slots(Planner):
     def plan(self, batch: PrefillBatch, admission: Admission) -> None:
         sharing = [chunk for chunk in batch.chunks if not batch.is_backing_off(chunk)]
         self._fill_slots(batch, admission, sharing)
-        if missed := [chunk for chunk in sharing if chunk.attempt.turn.missed]:
+        if missed := [chunk for chunk in sharing if chunk.attempt.rotation.missed]:
             self._catch_up(batch, missed, sharing)
         self._share_evenly(batch, admission, sharing)
         if batch.budget:
@@ -54,12 +54,12 @@ class Slots(Planner):
             if not batch.closed and (reason := self._obstacle(lane == _LONG, partial)):
                 batch.lane_reasons[lane] = reason
 
-    def on_scheduled(self, output: object, step: StepRecord | None) -> None:
+    def on_scheduled(self, output: object, step: StepRecord | None, timed: object) -> None:
         if step:
             for request, _, _ in step.chunks:
-                attempt_of(request).turn.missed = False
+                attempt_of(request).rotation.missed = False
             for chunk in step.empty_chunks:
-                chunk.attempt.turn.missed = not chunk.is_divisible
+                chunk.attempt.rotation.missed = not chunk.is_divisible
 
     def gauges(self, running: Sequence[Request]) -> dict[str, float]:
         return {"long_slots_in_use": sum(map(self._is_long, running))}
@@ -82,8 +82,8 @@ class Slots(Planner):
         obstacle = self._obstacle(True, [chunk.request for chunk in batch.unfinished])
         short_limit = without_slot if obstacle is Reason.SLOTS else ANY_LENGTH
         chunk = admission.admit_next((short_limit, without_slot if obstacle else ANY_LENGTH))
-        if chunk and not chunk.attempt.turn.number:
-            chunk.attempt.turn.number = next(self._turns)
+        if chunk and not chunk.attempt.rotation.number:
+            chunk.attempt.rotation.number = next(self._rotations)
         return chunk
 
     def _fill_slots(self, batch: PrefillBatch, admission: Admission, sharing: list[Chunk]) -> None:
@@ -100,7 +100,7 @@ class Slots(Planner):
                     if not later.running:
                         later.usable = 0
                 break
-        self._take_turns(batch, missed)
+        self._rotate(batch, missed)
 
     def _share_evenly(
         self, batch: PrefillBatch, admission: Admission, sharing: list[Chunk]
@@ -122,7 +122,7 @@ class Slots(Planner):
                     chunk, chunk.round_down(chunk.num_new_tokens + share + (index < spare))
                 )
             indivisible = [chunk for chunk in sharing if not chunk.is_divisible]
-            while batch.budget and self._take_turns(batch, indivisible):
+            while batch.budget and self._rotate(batch, indivisible):
                 pass
 
     def _use_leftover(self, batch: PrefillBatch, admission: Admission) -> None:
@@ -132,10 +132,10 @@ class Slots(Planner):
             self._top_up(batch, [chunk])
         self._top_up(batch, batch.chunks)
 
-    def _take_turns(self, batch: PrefillBatch, chunks: list[Chunk]) -> bool:
-        """Gives each chunk in turn its next block or image, if it fits. True if any did."""
+    def _rotate(self, batch: PrefillBatch, chunks: list[Chunk]) -> bool:
+        """Gives each chunk in rotation its next block or image, if it fits. True if any did."""
         budget = batch.budget
-        for chunk in sorted(chunks, key=lambda c: (c.num_new_tokens, c.attempt.turn.number)):
+        for chunk in sorted(chunks, key=lambda c: (c.num_new_tokens, c.attempt.rotation.number)):
             size = chunk.next_size()
             if 0 < size - chunk.num_new_tokens <= batch.budget:
                 self._grow(batch, chunk, size)
@@ -143,11 +143,11 @@ class Slots(Planner):
 
     def _top_up(self, batch: PrefillBatch, chunks: Iterable[Chunk]) -> None:
         """Hands what is left to whoever can use it."""
-        for chunk in sorted(chunks, key=lambda chunk: chunk.attempt.turn.number):
+        for chunk in sorted(chunks, key=lambda chunk: chunk.attempt.rotation.number):
             size = chunk.round_down(chunk.num_new_tokens + batch.budget)
             if size > chunk.num_new_tokens:
                 self._grow(batch, chunk, size)
 
     def _grow(self, batch: PrefillBatch, chunk: Chunk, size: int) -> None:
         batch.resize(chunk, size)
-        chunk.attempt.turn.number = next(self._turns)
+        chunk.attempt.rotation.number = next(self._rotations)

@@ -41,9 +41,8 @@ def ttft_target_s(request: Request, config: Config) -> float:
     return _target_s(ttft_ms, config.min_target_ttft_ms, config.target_ttft_ms, flex)
 
 
-def itl_target_s(request: Request, config: Config) -> float:
-    flex, _, itl_ms = asked(request)
-    return _target_s(itl_ms, config.min_target_itl_ms, config.target_itl_ms, flex)
+def itl_target_s(own: Asked, config: Config) -> float:
+    return _target_s(own.itl_ms, config.min_target_itl_ms, config.target_itl_ms, own.flex)
 
 
 def extra_args_of(request: Request) -> dict[str, Any]:

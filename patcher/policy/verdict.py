@@ -1,4 +1,4 @@
-"""The engine's half of refusing a request: asks the policy.
+"""How the engine tells the API server whether it has accepted a request.
 
 One HTTP request can become several engine requests: choices, prompts, turns with a tool.
 The API server names the first in each one's `extra_args`, and that one decides for all.
@@ -6,52 +6,18 @@ The API server names the first in each one's `extra_args`, and that one decides 
 
 from typing import Any
 
-from .targets import asked, extra_args_of, itl_target_s, ttft_target_s
+from .targets import extra_args_of
 
 DECIDED_BY = "prefill_decided_by"
 ACCEPTED = "accepted"
-_REFUSED = "overloaded:"
+REFUSED = "overloaded:"
 
 
 def retry_after_s(stop_reason: object) -> float | None:
     """For a refused request's stop reason, the seconds to wait. Infinite if no wait helps."""
-    if isinstance(stop_reason, str) and stop_reason.startswith(_REFUSED):
-        return float(stop_reason.removeprefix(_REFUSED))
+    if isinstance(stop_reason, str) and stop_reason.startswith(REFUSED):
+        return float(stop_reason.removeprefix(REFUSED))
     return None
-
-
-def raised_targets(policy: Any, request: Any) -> list[str]:
-    """`name=milliseconds` for each of the request's own targets that was below the floor."""
-    own, config = asked(request), policy.planner.config
-    targets = {
-        "target_ttft_ms": (own.ttft_ms, ttft_target_s(request, config)),
-        "target_itl_ms": (own.itl_ms, itl_target_s(request, config)),
-    }
-    return [f"{name}={s * 1000:.12g}" for name, (ms, s) in targets.items() if ms and s > ms / 1000]
-
-
-class Verdicts:
-    def __init__(self) -> None:
-        self._last_refused: tuple[str, str] | None = None
-
-    def refusal(self, policy: Any, request: Any) -> str | None:
-        """The stop reason with which to refuse a new request, if any."""
-        if not _may_be_refused(policy, request):
-            return None
-        first = decided_by(request)
-        if first not in (None, request.request_id):
-            last = self._last_refused
-            return last[1] if last and last[0] == first else None
-        if (seconds := policy.refusal(request)) is None:
-            return None
-        self._last_refused = (request.request_id, f"{_REFUSED}{seconds:g}")
-        return self._last_refused[1]
-
-
-def _may_be_refused(policy: Any, request: Any) -> bool:
-    # Another server has already computed this prompt, and holds it until it is fetched.
-    prefilled_elsewhere = policy.release.is_remote(request)
-    return request.sampling_params is not None and not (request.resumable or prefilled_elsewhere)
 
 
 def decided_by(request: Any) -> object:

@@ -51,7 +51,7 @@ def row(arrival_s, prompt=10, ttft_s=0.0, tpot_s=0.0, output=2, **fields):
 def write(folder, records, **header):
     each = writer(folder, **header)
     for record in records:
-        each.put(record.copy)
+        each.put(record.copy())
     each.flush()
     return folder
 

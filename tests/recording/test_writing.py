@@ -13,7 +13,7 @@ from tests.recording.samples import row, writer
 
 def record(each, *arrivals_s):
     for arrival_s in arrivals_s:
-        each.put(row(arrival_s).copy)
+        each.put(row(arrival_s))
         each.flush()
 
 
@@ -62,11 +62,11 @@ def test_a_disk_that_hangs_holds_up_nobody(tmp_path, monkeypatch):
     entered, released = threading.Event(), threading.Event()
     monkeypatch.setattr(files, "_write", lambda *_: (entered.set(), released.wait()))
     each = writer(tmp_path)
-    each.put(row(0).copy)
+    each.put(row(0))
     each.start(pytest.fail)
     assert entered.wait(30)
     for _ in range(MOST_PENDING + 5):
-        each.put(row(1).copy)
+        each.put(row(1))
     assert each.lost == 5
     monkeypatch.undo()
     released.set()
@@ -75,7 +75,7 @@ def test_a_disk_that_hangs_holds_up_nobody(tmp_path, monkeypatch):
 
 def test_new_knobs_start_a_new_file(tmp_path):
     each = writer(tmp_path)
-    each.put(row(1).copy)
+    each.put(row(1))
     each.change_header(knobs={"max_num_seqs": 4})
     record(each, 2)
     headers = [header for header, _ in load_recording(tmp_path).requests]
@@ -96,9 +96,9 @@ def test_later_traffic_does_not_push_a_trial_out(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "FOLDER_BYTES", 8000)
     each = writer(tmp_path)
     record(each, *range(10))
-    each.put({"trial": "started", "at": 10, "minutes": 1}.copy)
+    each.put({"trial": "started", "at": 10, "minutes": 1})
     record(each, *range(10, 100))
-    each.put({"trial": "its time was up", "at": 100, "minutes": 1}.copy)
+    each.put({"trial": "its time was up", "at": 100, "minutes": 1})
     record(each, *range(100, 300))
     record(writer(tmp_path, engine="restarted"), *range(300, 400))
     kept = set(arrivals(tmp_path))

@@ -108,7 +108,7 @@ class Clock:
         if not batch.tokens:
             return 0.0
         effects, has_prefill = self.effects, batch.total > len(batch.tokens)
-        if self.graphs.hold(batch.total, has_prefill):
+        if self.graphs.cover(batch.total, has_prefill):
             ms = effects.graph_launch_ms if has_prefill else effects.decode_launch_ms
             kernels = {"any"}
         else:

@@ -65,7 +65,7 @@ class CostModel:
         """With its padding and its launch, in a run of steps like it."""
         total = sum(tokens)
         seconds = self.step_seconds(tokens, context, graphs.round_up(total))
-        has_graph = graphs.hold(total, total > len(tokens))
+        has_graph = graphs.cover(total, total > len(tokens))
         return seconds if has_graph else max(seconds, self.launch_ms / 1e3)
 
     def layers_seconds(self, tokens: float, requests: float) -> float:

@@ -27,7 +27,7 @@ class LaunchTime:
 
     @property
     def seconds(self) -> float:
-        """For planning. None while it is due, so that a size which it ruled out is tried again."""
+        """For planning. 0 while it is due, so that a size which it ruled out is tried again."""
         return 0.0 if self.is_due else self.measured_s
 
     def count_step(self) -> None:

@@ -1,4 +1,13 @@
-"""How long a step should take, and the largest chunk that fits such a step."""
+"""How long a step should take, and the largest chunk that fits such a step.
+
+A step of n prompt tokens takes T(n). It keeps P prompts waiting for all of that, and D decodes for
+what it adds to their own time, T(0). So each second of prompt work costs everyone
+
+    cost(n) = (D * (T(n) - T(0)) + P * T(n)) / work(n)
+
+The step gets the smallest n that costs little more than the cheapest. The allowances below were
+chosen on the development seeds of `make regret`.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,25 +18,28 @@ from ..vllm_view.chunk import Chunk
 from ..vllm_view.decodes import Decodes
 from .step_time import SAME, StepTimeModel, Work
 
-# A smaller step is worth this much more waiting in all: it makes answers flow.
+# A step may cost this multiple of the cheapest if it is smaller, since answers then flow evenly.
 _FOR_SMALL_STEPS = 1.1
-# With nobody decoding it only helps the next arrival. Steps aim as far under a target, for noise.
+# With nobody decoding a small step helps only the next arrival, and is worth just this share.
+# Steps also aim this share under a target, to allow for noise.
 MARGIN = 0.02
-# A target is the operator's word, and is worth more, until a prompt is late.
+# Keeping the operator's ITL target is worth this multiple, until a prompt is late.
 _FOR_THE_TARGET = 1.3
-# A pause of this many of the decodes' own steps goes unnoticed.
+# A step may always take this multiple of the decodes' own time, as a reader would not notice.
 _FREE_STEPS = 2
-# Growth for a deadline ends when it could save no more than this share of a step.
+# Steps stop growing for a deadline once their overhead is this share, as little is left to gain.
 _LEAST_OVERHEAD = 0.1
-# A smaller chunk costs more in bookkeeping than it does work.
+# Tokens. A smaller chunk costs more in bookkeeping than it does work.
 _LEAST_CHUNK = 32
-# Sizes are tried this far apart, and none more than twice that beyond the largest ever timed.
+# Sizes are tried this factor apart. Beside decodes, none is over twice the largest yet timed.
 _RATIO = 2**0.5
 
 
 class Waiters(NamedTuple):
     """Those whose time a step takes."""
 
+    # The decodes that the step computes, and the D and P of the formula.
+    beside: Decodes
     decodes: int
     prompts: int
     # The tightest target among the decodes, and whether steps are filled up to it.
@@ -47,6 +59,9 @@ class Limit(NamedTuple):
     is_firm: bool = False
 
 
+NO_TIME = Limit(-math.inf, is_firm=True)
+
+
 class _Option(NamedTuple):
     """A size that a step could have."""
 
@@ -55,13 +70,11 @@ class _Option(NamedTuple):
     work_s: float
 
 
-def step_limit(
-    model: StepTimeModel, decodes: Decodes, start: int, unit: int, budget: int, waiters: Waiters
-) -> Limit:
+def step_limit(model: StepTimeModel, start: int, unit: int, budget: int, waiters: Waiters) -> Limit:
     """For chunks from `start`, in multiples of `unit`."""
     if not model.largest_prefill:
         return Limit(math.inf)
-    alone, graphs, launch_s = Work(decodes), model.graphs, model.launch.seconds
+    decodes, graphs, launch_s = waiters.beside, model.graphs, model.launch.seconds
     fixed_s = model.besides_tokens(Work(decodes, chunks=1))
     per_token, per_pair = model.price
 
@@ -72,20 +85,21 @@ def step_limit(
         return _Option(max(seconds, least_s), attention_s + per_token * tokens)
 
     def within(seconds: float, most: float) -> int:
-        return int(min(model.most_tokens(alone, start, seconds), most)) // unit * unit
+        return int(min(model.most_tokens(Work(decodes), start, seconds), most)) // unit * unit
 
+    # With a launch time, cost(n) is least where the largest graph is full, or the launch hidden.
     in_graph = (graphs.largest - decodes.tokens) // unit * unit
     edges: tuple[int, ...] = ()
     if launch_s:
         hiding = within(launch_s, budget)
-        # Too few tokens to hide a launch must not be priced as if they were more.
+        # A step that hides its launch is no option if fewer tokens than that are waiting.
         if in_graph < hiding and in_graph < (in_hand := waiters.tokens_in_hand()) < hiding:
             budget = int(in_hand)
         edges = in_graph, in_graph + unit, hiding
     sizes = {*_sizes(unit, budget), *(n for n in edges if _LEAST_CHUNK <= n <= budget)}
     if unit == 1:
         sizes = {min(graphs.round_up(decodes.tokens + n) - decodes.tokens, budget) for n in sizes}
-    limit = _cheapest(model, decodes, list(map(option, sorted(sizes))), unit, waiters)
+    limit = _cheapest(model, list(map(option, sorted(sizes))), unit, waiters)
 
     # Time may be left beyond the largest graph, as under a target. It is used only if prompts are
     # read faster that way.
@@ -96,18 +110,17 @@ def step_limit(
         if tokens / in_graph * average_in_graph.seconds <= option(tokens).seconds:
             return limit._replace(seconds=in_graphs_s)
     if launch_s <= limit.seconds < SAME * launch_s:
-        # A step that ends with its launch says nothing of the device, which might have done more.
+        # Aim a little past the launch: a step that ends with it teaches nothing about the device.
         most_s = math.inf if limit.growth else max(limit.seconds, (1 - MARGIN) * waiters.target_s)
         return limit._replace(seconds=min(SAME * launch_s, most_s))
     return limit
 
 
-def _cheapest(
-    model: StepTimeModel, decodes: Decodes, sizes: list[_Option], unit: int, waiters: Waiters
-) -> Limit:
+def _cheapest(model: StepTimeModel, sizes: list[_Option], unit: int, waiters: Waiters) -> Limit:
+    decodes = waiters.beside
     alone_s = model.predict(Work(decodes)) if decodes.tokens else 0.0
     slowed, everyone = waiters.decodes * alone_s, waiters.decodes + waiters.prompts
-    # A step's time, its work, and the waiting that each second of that work causes in all.
+    # T(n), work(n) and cost(n).
     options = [(s, work_s, (everyone * s - slowed) / work_s) for s, work_s in sizes]
     least = min([cost for _, _, cost in options])
 
@@ -141,14 +154,16 @@ def least_size(chunk: Chunk) -> int:
     return min(chunk.usable, max(_LEAST_CHUNK, chunk.next_size()))
 
 
-def size_chunk(model: StepTimeModel, chunk: Chunk, budget: int, work: Work, limit: Limit) -> int:
-    """`work` is what the step holds so far."""
+def size_chunk(
+    model: StepTimeModel, chunk: Chunk, budget: int, work: Work, limit: Limit, waiters: Waiters
+) -> int:
+    """`work` is what the step has so far."""
     tokens = most = min(chunk.usable, budget)
-    if work.decodes.requests:
+    if waiters.beside.requests:
         trusted = int(_RATIO**2 * max(model.largest_prefill, 4 * _LEAST_CHUNK))
         tokens = min(tokens, trusted - work.prefill_tokens)
     if model.graphs.sizes and model.launch.is_due:
-        # Just beyond the largest graph, once steps inside it have shown what the device takes.
+        # Measure the launch just beyond the largest graph, once steps inside it have been timed.
         beyond = _LEAST_CHUNK if model.has_evidence else 0
         tokens = min(tokens, model.graphs.largest + beyond - work.tokens)
     # A step may run a little longer if that ends a prompt, and so saves it a whole step.
@@ -176,7 +191,7 @@ def _shortest_s(options: list[tuple[float, float, float]], most: float, unit: in
 
 
 def _first_s(options: list[tuple[float, float, float]], share: float, besides_s: float) -> float:
-    """The shortest step of which the prompts' work, and that much besides, is such a share."""
+    """The shortest step in which (prompt work + besides_s) / T(n) reaches `share`."""
     fitting = (seconds for seconds, work_s, _ in options if work_s + besides_s >= share * seconds)
     return next(fitting, options[-1][0])
 

@@ -21,26 +21,28 @@ from ..vllm_view.graphs import Graphs
 from .launch import LaunchTime
 from .regression import fit
 
-# A token's price may rise at each of these, as when arithmetic outlasts reading the weights, or
-# fall, as when a step already reads every expert.
+# The time for a step's tokens is a line that may bend at these sizes. It rises faster once the
+# arithmetic outlasts reading the weights, and more slowly once a step reads every expert.
 _KNOTS = (0, *(2**power for power in range(3, 13)))
 _STRETCHES = tuple(pairwise((*_KNOTS, math.inf)))
-# For each of `Work.terms`, and for tokens, an amount that would be costly if it filled a step.
-_FILLS_A_STEP = (1, 1, 16, 2e6, 1e5, 1e5, 1024, 64)
-# How much samples must say to make a term that costly, or to bend the curve. So one pause cannot
-# price a size out of being retried, and sizes never timed continue the line of those that were.
-_DOUBT = 0.01
+# A typical large value for each of `Work.terms`, and for tokens. They scale the ridge penalty.
+_LARGE_VALUES = (1, 1, 16, 2e6, 1e5, 1e5, 1024, 64)
+# The ridge penalty on each coefficient and each bend, as a share of one sample's weight. With it,
+# one pause cannot rule a size out, and sizes never timed continue the line of those that were.
+_RIDGE = 0.01
 # A sample's weight halves over this many steps with a prefill, and the fit is redone as often.
 _HALF_LIFE = 16
 # But old samples keep this weight, or a long run of one size would wash out what the others cost.
 _LEAST_WEIGHT = 0.03
 # The median of this many steps ignores two pauses, and still follows a change of pace at once.
 _RECENT_STEPS = 5
-# Times within this factor of each other count as the same.
+# Times within this factor of each other count as the same, as step times vary by a few percent.
 SAME = 1.1
 # A launch is worth a line in the log if a graph would make the step this many times as fast.
 _COSTLY_LAUNCH = 1.5
+# Tokens. vLLM captures no larger graph unless it is told to.
 _USUAL_LARGEST_GRAPH = 512
+# Samples are kept apart by the power of two of their prefill tokens, so that no size is forgotten.
 _SIZES, _MOST_SAMPLES_OF_A_SIZE = 16, 64
 
 
@@ -104,7 +106,7 @@ class StepTimeModel:
         self._has_advised = False
         self.largest_prefill = 0
         self.price = _FIRST_GUESS
-        width = len(_DOUBTS)
+        width = len(_PENALTY)
         # By power of two of prefill tokens. A row is a sample's features and its time.
         self._rows = np.zeros((_SIZES, _MOST_SAMPLES_OF_A_SIZE, width + 1))
         self._taken_at = np.zeros((_SIZES, _MOST_SAMPLES_OF_A_SIZE))
@@ -140,7 +142,7 @@ class StepTimeModel:
 
     def is_beyond_graphs(self, work: Work) -> bool:
         """Where no step has a graph, all are launched alike, and the curve includes that."""
-        return bool(self.graphs.sizes) and not self.graphs.hold(work.tokens, work.chunks > 0)
+        return bool(self.graphs.sizes) and not self.graphs.cover(work.tokens, work.chunks > 0)
 
     def besides_tokens(self, work: Work) -> float:
         return float(sum(map(mul, self._prices, work.terms())))
@@ -157,17 +159,17 @@ class StepTimeModel:
         """The largest chunk from `start` that can join `work` in a step of that length."""
         # Where tokens are free, rounding alone would decide between none and all.
         spare = seconds + 1e-9 - self.besides_tokens(work.with_chunk(start, 0, encoder_tokens))
-        per_pair, held, tokens = self._prices[3], work.tokens, 0.0
+        per_pair, so_far, tokens = self._prices[3], work.tokens, 0.0
         for (low, high), height, slope in zip(_STRETCHES, self._heights, self._slopes, strict=True):
-            if held < high:
-                left = spare - height - slope * (held - low)
+            if so_far < high:
+                left = spare - height - slope * (so_far - low)
                 tokens = _root(per_pair, slope + per_pair * start, left)
-                if held + tokens <= high:
+                if so_far + tokens <= high:
                     break
         if self.graphs.sizes and seconds + 1e-9 < self.launch.seconds:
-            tokens = min(tokens, self.graphs.largest - held)
+            tokens = min(tokens, self.graphs.largest - so_far)
         # Half a token, so that rounding does not cost a step that just fits a whole size.
-        return min(tokens, self.graphs.round_down(held + tokens + 0.5) - held)
+        return min(tokens, self.graphs.round_down(so_far + tokens + 0.5) - so_far)
 
     def learn(self, steps: Sequence[Work], seconds: float) -> float:
         """Takes the time of these steps together. Returns what the model would have predicted."""
@@ -189,7 +191,7 @@ class StepTimeModel:
         self.launch.measure(seconds)
 
     def _advise_on_graphs(self) -> None:
-        """Once, when a step that a larger graph could hold spends most of its time on the host."""
+        """Once, when a step that a larger graph could cover spends most of its time on the host."""
         if self._has_advised or not self.launch.seconds or self._prefill_samples < _HALF_LIFE:
             return
         size = min(self.budget, max(_USUAL_LARGEST_GRAPH, 2 * self.graphs.largest))
@@ -268,11 +270,11 @@ class StepTimeModel:
         rows = self._rows.reshape(_SIZES * _MOST_SAMPLES_OF_A_SIZE, -1)
         weights = np.exp2((self._taken_at.ravel() - self._prefill_samples) / _HALF_LIFE)
         # Errors count relative to the time taken, so a compile pause has next to no weight.
-        # Two outputs that came together must not have all the more.
+        # The floor keeps a time near zero, as of two outputs that came together, from dominating.
         typical_s = median(self._times)
         weights = np.maximum(weights, _LEAST_WEIGHT) / np.maximum(rows[:, -1], typical_s / 2) ** 2
-        sums, doubts = (rows.T * weights) @ rows, _DOUBTS / typical_s**2
-        self._fit = fit(sums[:-1, :-1] + doubts, sums[:-1, -1], self._fit)
+        sums, penalty = (rows.T * weights) @ rows, _PENALTY / typical_s**2
+        self._fit = fit(sums[:-1, :-1] + penalty, sums[:-1, -1], self._fit)
         self._adopt(1.0)
         self._ratios.clear()
         self._ratios.extend(took / sum(map(self.on_device, steps)) for steps, took in self._recent)
@@ -291,17 +293,17 @@ class StepTimeModel:
             self.price = Price(whole / self.budget, self._prices[3])
 
 
-def _doubts() -> np.ndarray:
+def _penalty() -> np.ndarray:
     """As samples that say zero: one for each term, for the last slope, and for each bend."""
-    terms = len(_FILLS_A_STEP) - 1
-    rows = np.diag([*_FILLS_A_STEP[:-1], 0, *_KNOTS[1:]])
-    rows[terms, -1] = _FILLS_A_STEP[-1]
+    terms = len(_LARGE_VALUES) - 1
+    rows = np.diag([*_LARGE_VALUES[:-1], 0, *_KNOTS[1:]])
+    rows[terms, -1] = _LARGE_VALUES[-1]
     for at, knot in enumerate(_KNOTS[1:], terms + 1):
         rows[at, at - 1] = -knot
-    return np.asarray(_DOUBT * rows.T @ rows)
+    return np.asarray(_RIDGE * rows.T @ rows)
 
 
-_DOUBTS = _doubts()
+_PENALTY = _penalty()
 
 
 def _root(curve: float, slope: float, spare: float) -> float:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ..adaptive.planner import Adaptive
 from ..adaptive.step_time import StepTimeModel
-from ..config import Config, policy_name
+from ..config import Config, is_in_use, policy_name
+from ..features.catalogue import FEATURES
 from ..log import logger
 from ..recorder.header import knobs_in_force
 from ..recorder.hooks import Recorder
@@ -19,7 +21,6 @@ from .live import LiveProfile, Rejected
 from .outcomes import Outcomes
 from .settings import check_supported
 from .trial import Trial
-from .variants import adaptive_for
 
 
 class PrefillControl:
@@ -38,7 +39,7 @@ class PrefillControl:
             self.live.apply_first()
             self.live.file.watch(on_failure)
         # A server that uses nothing of ours has none of our metrics.
-        self.is_in_use = bool(path or knobs.record_trace or policy_name(knobs) != "stock")
+        self.is_in_use = is_in_use(vars(knobs))
 
     def apply_live_profile(self) -> bool:
         """Whether the knobs have changed."""
@@ -122,4 +123,4 @@ class PrefillControl:
             return Slots(config)
         graphs = Graphs.of(self._scheduler.vllm_config)
         self.model = self.model or StepTimeModel(config.max_num_batched_tokens, graphs)
-        return adaptive_for(self._scheduler)(self._scheduler, release, config, self.model)
+        return Adaptive(self._scheduler, release, config, self.model, FEATURES)

@@ -1,7 +1,9 @@
 """Validates the policy's knobs inside vLLM, and lets a profile's values yield to the model."""
 
+from operator import attrgetter
 from typing import Any
 
+from ..compatibility import conflict
 from ..config import policy_name
 from ..knobs import KNOBS, TRIAL, Knob
 from ..log import logger
@@ -46,29 +48,13 @@ def settle(config: Any, model_length: int) -> None:
 
 
 def _check_values(config: Any) -> None:
-    is_adaptive = config.prefill_policy == "adaptive"
     for knob in _turned_on(config) + [TRIAL] * bool(config.prefill_trial_minutes):
-        if knob.policy == "adaptive" and not is_adaptive:
-            raise ValueError(f"{knob.flag} needs --prefill-policy adaptive.")
         try:
             knob.parser(str(getattr(config, knob.argument)))
         except ValueError as expected:
             raise ValueError(f"{knob.flag} must be {expected}.") from None
-    slots, long_slots = config.max_num_partial_prefills, config.max_long_partial_prefills
-    if long_slots > slots:
-        raise ValueError(
-            f"--max-long-partial-prefills ({long_slots}) cannot exceed "
-            f"--max-num-partial-prefills ({slots})."
-        )
-    if config.shed_late and config.target_ttft_ms is None:
-        raise ValueError("--shed-late needs a --target-ttft-ms to judge by, such as 2000.")
-    if config.tenant_weights and not config.tenant_header:
-        raise ValueError("--tenant-weights needs a --tenant-header to tell the tenants apart.")
-    if is_adaptive and (slots > 1 or config.long_prefill_token_threshold):
-        raise ValueError(
-            "--prefill-policy adaptive takes neither --max-num-partial-prefills nor "
-            "--long-prefill-token-threshold."
-        )
+    if complaint := conflict(vars(config), attrgetter("flag"), attrgetter("flag")):
+        raise ValueError(f"{complaint}.")
 
 
 def check_supported(vllm_config: Any) -> None:

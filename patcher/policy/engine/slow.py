@@ -1,20 +1,20 @@
 """Where a request's time went, and the line in the log for one that was slow."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from ..config import Config
 from ..log import logger
-from ..recorder.layout import SPENT_ON, split_text, with_the_rest
+from ..recorder.layout import split_text, with_the_rest
 from ..recorder.tenants import shown_tenant
 from ..step.policy import PrefillPolicy
 from ..step.reasons import Reason
 from ..targets import extra_args_of
-from ..vllm_view.release import Release, Request, Scheduler
+from ..timeline import Timeline
+from ..vllm_view.release import Request, Scheduler, max_sequences
 
-_LINE_EVERY_S = 10.0
-_LONGEST_ID = 120
+# So that an overload cannot flood the log, nor a client's id fill a line.
+_LINE_EVERY_S, _LONGEST_ID = 10.0, 120
 # Any other reason is that other prompts came first.
 _CAUSES: dict[Reason | None, str] = {
     Reason.KV_ROOM: "kv_room",
@@ -23,41 +23,20 @@ _CAUSES: dict[Reason | None, str] = {
 }
 
 
-class Prompt:
-    """A request until its first token."""
-
-    __slots__ = ("_cause", "_since", "arrived", "queued", "request", "spent")
-
-    def __init__(self, request: Any, arrived: float, queued: float) -> None:
-        self.request, self.arrived, self.queued = request, arrived, queued
-        # On the request too, for the recorder.
-        self.spent = request.prefill_spent = dict.fromkeys(SPENT_ON, 0.0)
-        self._cause: str | None = None
-        self._since = queued
-
-    def waits_for(self, cause: str | None, now: float) -> None:
-        if self._cause:
-            self.spent[self._cause] += now - self._since
-        self._cause, self._since = cause, now
-
-
-def causes_of_waiting(
-    scheduler: Scheduler, release: Release, output: Any, policy: PrefillPolicy | None
-) -> Callable[[Request], str | None]:
-    """For the prompts that got nothing in this step. Stock gives no reason, but its step shows."""
+def cause_of_waiting(
+    scheduler: Scheduler, output: Any, policy: PrefillPolicy | None, request: Request
+) -> str | None:
+    """For a prompt that got nothing in this step. Stock gives no reason, but its step shows one."""
     if policy:
-        reasons = policy.explain()
-        return lambda request: _CAUSES.get(reasons.get(request.request_id))
+        return _CAUSES.get(policy.stats.reason_for(request))
+    if scheduler._is_blocked_waiting_status(request.status):
+        return "hold"
+    if request.num_computed_tokens:
+        return None
+    if len(scheduler.running) >= max_sequences(scheduler):
+        return "sequence"
     spare = scheduler.max_num_scheduled_tokens - output.total_num_scheduled_tokens
-    is_full = len(scheduler.running) >= release.max_sequences
-    usual = "sequence" if is_full else "kv_room" if spare >= scheduler.block_size else None
-
-    def cause_of(request: Request) -> str | None:
-        if scheduler._is_blocked_waiting_status(request.status):
-            return "hold"
-        return None if request.num_computed_tokens else usual
-
-    return cause_of
+    return "kv_room" if spare >= scheduler.block_size else None
 
 
 class SlowLog:
@@ -73,13 +52,12 @@ class SlowLog:
         return True
 
     def slow_prompt(
-        self, prompt: Prompt, seconds: float, limit: str, limit_s: float, ok: bool, config: Config
+        self, timeline: Timeline, seconds: float, limit: str, limit_s: float, config: Config
     ) -> None:
-        """`ok` is False for one that ended without a token."""
-        what = "had its first token" if ok else "left with no token"
-        split = split_text(with_the_rest(prompt.spent, seconds))
+        what = "left with no token" if timeline.first_token is None else "had its first token"
+        split = split_text(with_the_rest(timeline.spent, seconds))
         text = f"{what} after {seconds:.2f} s, against a {limit} of {limit_s:.2f} s: {split}"
-        self._write(prompt.request, text, config)
+        self._write(timeline.request, text, config)
 
     def slow_answer(
         self, request: Request, mean_s: float, target_s: float, others_s: float, config: Config

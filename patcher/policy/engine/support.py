@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from ..left_out import IN_THE_PYTHON_FRONT_END, LEFT_OUT, NEEDS
+from ..vllm_view.ranks import is_in_lock_step, ranks_share_state
 
 _PACKAGE = "vllm.v1.core.sched"
 # Reviewed, and known not to assume stock's chunks. PrefixLM runs with chunking off.
@@ -55,25 +56,8 @@ def prepare_ranks(vllm_config: Any) -> None:
     """
     config = vllm_config.scheduler_config
     may_run = config.prefill_policy == "adaptive" or config.prefill_live_profile
-    if may_run and is_in_lock_step(vllm_config) and _ranks_share_state(vllm_config):
+    if may_run and is_in_lock_step(vllm_config) and ranks_share_state(vllm_config):
         vllm_config.parallel_config.dp_sync_interval = 1
-
-
-def compares_notes(vllm_config: Any) -> bool:
-    """The same on every rank, whatever its policy."""
-    can_share = is_in_lock_step(vllm_config) and _ranks_share_state(vllm_config)
-    return can_share and vllm_config.parallel_config.dp_sync_interval == 1
-
-
-def is_in_lock_step(vllm_config: Any) -> bool:
-    return bool(
-        vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
-    )
-
-
-def _ranks_share_state(vllm_config: Any) -> bool:
-    """`collect_dp_state` came with the prefill hold."""
-    return hasattr(vllm_config.scheduler_config, "enable_prefill_hold")
 
 
 def _known_obstacle(vllm_config: Any) -> str | None:
@@ -87,7 +71,7 @@ def _known_obstacle(vllm_config: Any) -> str | None:
     parallel, is_adaptive = vllm_config.parallel_config, config.prefill_policy == "adaptive"
     if is_adaptive and parallel.distributed_executor_backend == "external_launcher":
         return "under the external launcher every rank must schedule alike, and it reads a clock"
-    if is_adaptive and is_in_lock_step(vllm_config) and not _ranks_share_state(vllm_config):
+    if is_adaptive and is_in_lock_step(vllm_config) and not ranks_share_state(vllm_config):
         return (
             "data-parallel ranks of an MoE model step together, and before vLLM 0.36.0 none can "
             "tell its own steps' time from the others' (a small --max-num-batched-tokens, such "

@@ -1,1 +1,1 @@
-"""What `adaptive` can do besides. Each is a subclass that `full` mixes in."""
+"""What `adaptive` can do besides ordering and sizing. No feature knows of another."""

@@ -1,19 +1,21 @@
-"""What each tenant has had of the machine, in seconds of work over its weight.
+"""Weighted fair queueing among tenants. All amounts are seconds of work over a tenant's weight.
 
-This is weighted fair queueing. A tenant's turn comes at what it has had, plus what its next prompt
-would add, so a short prompt passes a neighbour's document.
+    tag = what the tenant has been served + what its next prompt would add
+
+The lowest tag goes first, so a tenant's short prompt passes its neighbour's document.
 """
 
 import heapq
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..vllm_view.release import Request
+from ..vllm_view.state import Rank
 
-# A tenant with little work is owed no more than this, which lets its bursts through. One that only
-# decodes owes no more.
+# Seconds of work that a quiet tenant can be owed, which lets its bursts through. A tenant that only
+# decodes can owe as much.
 _MOST_OWED_S = 1.0
 
 
@@ -21,7 +23,7 @@ _MOST_OWED_S = 1.0
 class Level:
     """Tenants share only with requests of the same rank: flex work, or one priority."""
 
-    rank: tuple[Hashable, ...]
+    rank: Rank
     accounts: dict[str, "Account"] = field(default_factory=dict)
     # What a tenant that always had work would have had. One that was idle starts here.
     clock: float = 0.0
@@ -31,21 +33,21 @@ class Level:
 class Account:
     tenant: str
     level: Level
-    # Its turn, and a number that no other has. The keys of all its requests share this list.
-    turn: list[float]
+    # Its tag, and a number that breaks ties. The keys of all its requests share this list.
+    tag: list[float]
     served: float = 0.0
     next_prompt_s: float = 0.0
-    # The largest of those in this backlog. Waiting for its turn leaves it owed as much.
+    # The longest prompt in its present backlog. It may wait that long to go first, and is owed it.
     longest_s: float = 0.0
-    # When its next prompt is due. From then until that ends, its turn stays at what it had had.
+    # When its next prompt is overdue. From then until that ends, its tag is `overdue_at`.
     deadline: float = math.inf
     overdue_at: float | None = None
     requests: int = 0
     prompts: set[Request] = field(default_factory=set)
 
     @property
-    def rank(self) -> tuple[object, ...]:
-        return *self.level.rank, self.turn
+    def rank(self) -> Rank:
+        return *self.level.rank, self.tag
 
     def add_prompt(self, request: Request, work_s: float, weight: float) -> None:
         if not self.prompts:
@@ -71,7 +73,7 @@ class Account:
         self.served = min(self.served + work_s / weight, math.inf if is_contending else most)
 
     def _tick(self, amount: float) -> None:
-        """Or a stream of new tenants would stop the clock, and starve those that stay."""
+        """New tenants start at the clock, so if it stood still they could starve the others."""
         self.level.clock += amount / (len(self.level.accounts) + 1)
 
 
@@ -79,7 +81,7 @@ class Accounts:
     """An account lasts as long as it has a request."""
 
     def __init__(self) -> None:
-        self._levels: dict[tuple[Hashable, ...], Level] = {}
+        self._levels: dict[Rank, Level] = {}
         self._by_id: dict[str, tuple[Request, Account]] = {}
         self._numbers = itertools.count()
         self._deadlines: list[tuple[float, int, Account]] = []  # A heap.
@@ -87,17 +89,17 @@ class Accounts:
     def __iter__(self) -> Iterator[Account]:
         return (account for level in self._levels.values() for account in level.accounts.values())
 
-    def enter(self, request: Request, rank: tuple[Hashable, ...], tenant: str) -> Account:
-        self.leave(request.request_id)  # a client may send an id again
+    def enter(self, request: Request, rank: Rank, tenant: str) -> Account:
+        self.remove(request.request_id)  # A client may send an id again.
         level = self._levels.setdefault(rank, Level(rank))
         if (account := level.accounts.get(tenant)) is None:
-            turn = [level.clock, next(self._numbers)]
-            account = level.accounts[tenant] = Account(tenant, level, turn, level.clock)
+            tag = [level.clock, next(self._numbers)]
+            account = level.accounts[tenant] = Account(tenant, level, tag, level.clock)
         account.requests += 1
         self._by_id[request.request_id] = request, account
         return account
 
-    def promise(self, account: Account, deadline: float) -> None:
+    def set_deadline(self, account: Account, deadline: float) -> None:
         account.deadline, account.overdue_at = deadline, None
         heapq.heappush(self._deadlines, (deadline, next(self._numbers), account))
 
@@ -108,7 +110,7 @@ class Accounts:
                 account.overdue_at = account.served
                 yield account
 
-    def leave(self, request_id: str) -> None:
+    def remove_if_finished(self, request_id: str) -> None:
         if (entry := self._by_id.get(request_id)) and entry[0].is_finished():
             self.remove(request_id)
 

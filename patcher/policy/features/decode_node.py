@@ -1,31 +1,30 @@
 """Prompts that another server has computed, and whose KV this one loads.
 
 A load is no work, but it cannot be preempted, and a decode that it crowds out must compute its
-whole prompt again. So it starts only when it has a sequence, and everyone has room to go on.
-Until then the other server holds its blocks, so nothing else keeps it waiting.
+whole prompt again. So a load starts only when it has a sequence, and everyone has room to go on.
 """
 
-from ..adaptive.planner import MAIN
-from ..step.admission import Admission
+from ..adaptive.feature import Feature
+from ..adaptive.planner import Adaptive
 from ..step.batch import PrefillBatch
-from ..step.queue import Position
-from ..vllm_view.release import Request
-from .full import FullAdaptive
+from ..vllm_view.release import Request, takes_remote_prompts
 
-# Each answer is left room for this many more tokens, in which time others usually end.
+# Each answer is left room for this many more tokens. In that time others usually end.
 _ROOM_TO_GROW = 128
 
 
-class OnDecodeNode(FullAdaptive):
-    # In this plan: the loads in progress, and the tokens of room left for those before it.
-    _loading: list[Request]
-    _growth: int | None
+class DecodeNode(Feature):
+    def __init__(self, planner: Adaptive) -> None:
+        self._scheduler, self._release = planner.scheduler, planner.release
+        # For this plan: the loads in progress, and the tokens that they and the running may add.
+        self._loading: list[Request] = []
+        self._growth: int | None = None
 
-    def position(self, request: Request) -> Position:
-        position = super().position(request)
-        return position._replace(lane=MAIN) if self._release.is_remote(request) else position
+    @staticmethod
+    def is_wanted(planner: Adaptive) -> bool:
+        return takes_remote_prompts(planner.scheduler)
 
-    def plan(self, batch: PrefillBatch, admission: Admission) -> None:
+    def before_plan(self, batch: PrefillBatch) -> None:
         release = self._release
         self._loading, self._growth = release.remote_loads(), None
         # vLLM can be told to load ahead of free sequences. Those that have landed still go first.
@@ -33,20 +32,15 @@ class OnDecodeNode(FullAdaptive):
         free = batch.free_sequences
         batch.free_sequences = max(free - len(self._loading), min(free, landed))
         batch.room.count_in(self._loading)
-        super().plan(batch, admission)
 
     def blocks_to_leave(self, request: Request, batch: PrefillBatch) -> float:
-        usual = super().blocks_to_leave(request, batch)
         if not self._release.is_remote(request):
-            return usual
+            return 0.0
         if self._growth is None:
             self._growth = sum(map(_growth, (*self._scheduler.running, *self._loading)))
         admitted = [chunk.request for chunk in batch.chunks if not chunk.running]
         tokens = self._growth + sum(map(_growth, (*admitted, request)))
-        return max(usual, tokens * self._release.blocks_per_token)
-
-    def _may_be_held(self, request: Request) -> bool:
-        return not self._release.is_remote(request) and super()._may_be_held(request)
+        return tokens * self._release.blocks_per_token
 
 
 def _growth(request: Request) -> int:

@@ -6,27 +6,24 @@ vLLM's prefill hold gathers the ranks' chunks into the same steps, until a promp
 """
 
 import math
-from collections.abc import Collection, Sequence
-from copy import copy
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ..adaptive.planner import MAIN, Adaptive
+from ..adaptive.feature import Feature
+from ..adaptive.planner import MAIN, TIME_DECODES_EVERY, Adaptive
+from ..adaptive.sampler import UNTIMED, StepSampler
 from ..adaptive.size import MARGIN, Limit, Waiters
-from ..adaptive.step_time import Work
-from ..adaptive.timer import UNTIMED, LockStepTimer
-from ..step.admission import Admission
+from ..adaptive.step_time import StepTimeModel, Work
 from ..step.batch import PrefillBatch
 from ..step.reasons import Growth
 from ..step.stats import StepRecord
-from ..targets import itl_target_s
+from ..timeline import TimedStep
 from ..vllm_view.chunk import Chunk
-from ..vllm_view.decodes import Decodes, measure_decodes
-from ..vllm_view.release import Request
-from ..vllm_view.state import state_of
-from .full import FullAdaptive
+from ..vllm_view.decodes import Decodes
+from ..vllm_view.ranks import compares_notes
+from ..vllm_view.release import Release
 
-# Steps in which no rank prefills are most steps, and say little that is new.
-_TIME_DECODES_EVERY = 8
 _NO_WORK = Work(Decodes())
 
 
@@ -52,23 +49,86 @@ _DECODES = -len(Decodes._fields)
 UNDER_STOCK = Notes(needs_s=math.inf)
 
 
-class _Unhurried(Adaptive):
-    def _time_left_s(self, request: Request, work_s: float) -> float:
-        """All of the time to the deadline, as hurrying one prompt slows every rank's decodes."""
-        return state_of(request).wait.deadline - self.now
+class _RoundSampler(StepSampler):
+    """Keeps each step back until the ranks have met, and said what the slowest did in it."""
+
+    def __init__(self, model: StepTimeModel, release: Release) -> None:
+        super().__init__(model, release.pipeline_stages)
+        # This rank's own work in this round.
+        self.launched: Work | None = None
+        self._scheduled: tuple[TimedStep, float] | None = None
+        self._outputs: list[TimedStep] = []
+        # After vLLM's dummy steps, which cannot be timed, so many more queue behind them.
+        self._queued_behind, self._untimed = release.steps_in_flight - 1, 0
+
+    def on_scheduled(self, step: TimedStep, work: Work | None, target_s: float) -> None:
+        self._scheduled, self.launched = (step, target_s), work
+
+    def on_output(self, step: TimedStep) -> None:
+        self._outputs.append(step)
+
+    def end_round(self, slowest: Work | None, all_idle: bool) -> None:
+        """`slowest` is None for decodes alone that were not measured."""
+        if scheduled := self._scheduled:
+            super().on_scheduled(scheduled[0], UNTIMED if self._untimed else slowest, scheduled[1])
+        for step in self._outputs:
+            super().on_output(step)
+        self._untimed = max(0, self._untimed - 1) if scheduled or all_idle else self._queued_behind
+        self._scheduled, self.launched, self._outputs = None, None, []
 
 
-class InLockStep(FullAdaptive, _Unhurried):
-    _timer: LockStepTimer
-
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._timer = LockStepTimer(self._model, self._stages, self._release.steps_in_flight)
+class LockStep(Feature):
+    def __init__(self, planner: Adaptive) -> None:
         self.notes = Notes()
+        self._planner, self._model = planner, planner.model
+        self._sampler = planner.sampler = _RoundSampler(planner.model, planner.release)
+        # The other ranks need this one's decodes in every step.
+        planner.times_decodes_every = 1
+        # Hurrying one prompt slows every rank's decodes, so it gets all the time to its deadline.
+        planner.aims_at = attrgetter("deadline")
         self._limit_s = self._needs_s = 0.0
         self._is_late, self._rounds = False, 0
         self._rows: list[list[float]] = []
         self._summary: Notes | None = None
+
+    @staticmethod
+    def is_wanted(planner: Adaptive) -> bool:
+        return compares_notes(planner.scheduler.vllm_config)
+
+    def before_plan(self, batch: PrefillBatch) -> None:
+        self._is_late = self._planner.pace * self._planner.urgency(batch) >= 1
+
+    def waiters(self, chunk: Chunk, batch: PrefillBatch, waiters: Waiters) -> Waiters:
+        """Those of all ranks, beside the slowest decodes, since no step is shorter than theirs."""
+        others, own = self._others, waiters.beside
+        slowest = max(Work(own), others.work, key=self._model.predict).decodes
+        return waiters._replace(
+            beside=slowest._replace(requests=own.requests + others.work.decodes.requests),
+            decodes=waiters.decodes + others.work.decodes.requests,
+            prompts=waiters.prompts + int(others.prompts),
+            target_s=min(waiters.target_s, others.target_s),
+        )
+
+    def step_limit(self, waiters: Waiters, limit: Limit) -> Limit:
+        # Small chunks cost less here: a slower prefill shares more steps with other ranks'.
+        if limit.growth is Growth.THROUGHPUT:
+            limit = Limit((1 - MARGIN) * waiters.target_s)
+        self._limit_s = max(self._limit_s, limit.seconds)
+        return limit._replace(seconds=max(limit.seconds, self._others.needs_s))
+
+    def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
+        planner, work, prompts = self._planner, self._sampler.launched or _NO_WORK, 0
+        if step:
+            prompts = len(step.partial) + (0 if step.blocked else len(planner.queue.lanes[MAIN]))
+        if not prompts:
+            self._needs_s, self._is_late = 0.0, False
+        elif work.prefill_tokens:
+            self._needs_s = min(self._limit_s, self._model.predict(work))
+        target_s = planner.target_s if work.decodes.requests else math.inf
+        for feature in planner.features:
+            target_s = feature.itl_target_s(target_s)
+        self.notes = Notes(prompts, self._needs_s, target_s, self._is_late, work)
+        self._limit_s = 0.0
 
     def compare_notes(self, rows: list[list[float]], all_idle: bool) -> None:
         """`rows` are every rank's numbers, this one's too."""
@@ -76,41 +136,15 @@ class InLockStep(FullAdaptive, _Unhurried):
         needs_s, slowest = max([row[_NEEDS] for row in rows]), None
         if needs_s == math.inf:
             slowest = UNTIMED
-        elif self._timer.launched and (
-            self._rounds % _TIME_DECODES_EVERY == 0 or any(row[_PREFILL_TOKENS] for row in rows)
+        elif self._sampler.launched and (
+            self._rounds % TIME_DECODES_EVERY == 0 or any(row[_PREFILL_TOKENS] for row in rows)
         ):
             slowest = max(map(_work, rows), key=self._model.predict)
-        self._timer.end_round(slowest, all_idle)
+        self._sampler.end_round(slowest, all_idle)
         if needs_s == math.inf or any(row[_IS_LATE] for row in rows):
-            self._release.lift_prefill_hold()
+            self._planner.release.lift_prefill_hold()
         rows.remove(self.notes.numbers())
         self.notes, self._rows, self._summary = Notes(), rows, None
-
-    def plan(self, batch: PrefillBatch, admission: Admission) -> None:
-        # At the pace of its present steps, so that a hold does not make them grow.
-        pace = self._full_step_s / self._full_step_work_s if self._full_step_work_s else 1.0
-        self._is_late = pace * self._urgency(batch) >= 1
-        super().plan(batch, admission)
-
-    def on_decodes_alone(self, paused: Collection[Request]) -> None:
-        self._decodes_alone = Work(measure_decodes(self._scheduler, paused))
-
-    def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
-        super().on_scheduled(output, step)
-        work, prompts = self._timer.launched or _NO_WORK, 0
-        if step:
-            prompts = len(step.partial) + (0 if step.blocked else len(self.queue.lanes[MAIN]))
-        if not prompts:
-            self._needs_s, self._is_late = 0.0, False
-        elif work.prefill_tokens:
-            self._needs_s = min(self._limit_s, self._model.predict(work))
-        target_s = self._target_s if work.decodes.requests else math.inf
-        if self._unusual:
-            decoding = (r for r in self._scheduler.running if not r.is_prefill_chunk)
-            targets = [itl_target_s(request, self.config) for request in decoding]
-            target_s = min(targets, default=math.inf) / self._stages
-        self.notes = Notes(prompts, self._needs_s, target_s, self._is_late, work)
-        self._limit_s = 0.0
 
     @property
     def _others(self) -> Notes:
@@ -125,29 +159,6 @@ class InLockStep(FullAdaptive, _Unhurried):
                 work=Work(slowest._replace(requests=sum([each.requests for each in decodes]))),
             )
         return self._summary or Notes()
-
-    def _size(self, chunk: Chunk, batch: PrefillBatch, work: Work, limits: dict[Any, Limit]) -> int:
-        waiting = work.decodes.requests + self._others.work.decodes.requests
-        work = work._replace(decodes=work.decodes._replace(requests=waiting))
-        return super()._size(chunk, batch, work, limits)
-
-    def _waiters(self, chunk: Chunk, batch: PrefillBatch) -> Waiters:
-        own, others = super()._waiters(chunk, batch), self._others
-        return own._replace(
-            decodes=own.decodes + others.work.decodes.requests,
-            prompts=own.prompts + int(others.prompts),
-            target_s=min(own.target_s, others.target_s),
-        )
-
-    def _limit(self, chunk: Chunk, batch: PrefillBatch, waiters: Waiters) -> Limit:
-        """As if beside the slowest decodes, since no step is shorter than theirs."""
-        beside, others = copy(batch), self._others
-        beside.decodes = max(Work(batch.decodes), others.work, key=self._model.predict).decodes
-        limit = super()._limit(chunk, beside, waiters)
-        if limit.growth is Growth.THROUGHPUT:  # a slower prefill shares more steps with others'
-            limit = Limit((1 - MARGIN) * waiters.target_s)
-        self._limit_s = max(self._limit_s, limit.seconds)
-        return limit._replace(seconds=max(limit.seconds, others.needs_s))
 
 
 def _work(row: Sequence[float]) -> Work:

@@ -1,7 +1,8 @@
-"""Holds cold prompts back, so that the sessions that are in the cache stay there.
+"""Counts the KV room that sessions need, so that new ones do not evict those in the cache.
 
-A finished request's blocks count as spoken for until its next turn arrives, or for as long as
-that pays, going by the pauses seen. Turns are recognised by their block hashes alone.
+When a turn ends, its room stays reserved until the session's next turn arrives, or for `keep_s`.
+Nothing is pinned in vLLM's cache: the room is only counted. A turn is recognised as the next of a
+session by its block hashes alone. The constants were chosen on the agents' benchmark.
 """
 
 import math
@@ -12,27 +13,30 @@ from dataclasses import dataclass
 from ..vllm_view.release import Request
 from ..vllm_view.state import attempt_of
 
-# Prompts are compared by a block hash this many tokens apart. Each covers all that is before it.
+# Prompts are compared by marks: block hashes this many tokens apart. Each covers all before it.
 _MARK_TOKENS = 256
 # Holding back a prompt with fewer uncached tokens would protect next to nothing.
 _SMALL = 2500
+# Finished turns that are remembered, which bounds the memory.
 _MOST_REMEMBERED = 4096
-# What is learned of pauses, and of whether requests come back, is from about this many.
+# What is learned of pauses, and of whether requests come back, is from about this many turns.
 _RECENT = 256
+# A session that comes back later counts as one that did not.
 _LONGEST_PAUSE_S = 120.0
-# Choosing the hold reads every pause, so it waits until this share of them is new.
+# Choosing `keep_s` sorts every pause, so it waits until this share of them is new.
 _NEW_ENOUGH = 1 / 16
-# Keeping a session's room on the device for one usual pause costs this share of what its return
-# saves. Room is cheaper by as much as the host tier adds to it.
+# Reserving a session's room for one median pause costs this share of what its return saves. With
+# a host tier there is more room, and the price falls in proportion.
 _PRICE_OF_ROOM = 0.3
-# The longest pause seen is not the longest that will be.
+# `keep_s` is this multiple of the longest pause that paid, as longer ones will come.
 _BEYOND_THE_LAST = 1.25
-# A turn is warm if this much of the one before it is still cached.
+# A turn is warm if this share of the one before it is still cached.
 _WARM = 0.9
-# Cold prompts leave a lone session this share of its size to grow into. Many sessions grow and
-# end by turns, so together they are left less, by the root of their number.
+# The share of its size that a lone session is left to grow into. Of n sessions some end while
+# others grow, so together they are left that share over the root of n.
 _FOR_GROWTH = 0.6
-# Each time that a recurrent state is lost while spoken for, they get this much less of the room.
+# On a hybrid model, each recurrent state that is evicted in spite of a reservation shrinks the
+# counted room by this factor, down to this share of the cache.
 _AFTER_A_LOSS, _LEAST_SHARE = 0.97, 0.5
 
 
@@ -47,12 +51,12 @@ class _Turn:
     finished_at: float = 0.0
 
 
-class Sessions:
+class SessionRoom:
     def __init__(
         self, device_tokens: int, host_tokens: int, hash_size: int, state_tokens: int
     ) -> None:
         """`state_tokens` is the room that a request's recurrent states take."""
-        # The host tier holds a copy of what the device does, so the two do not add up.
+        # The host tier has a copy of what is on the device, so the two do not add up.
         self._capacity = max(device_tokens, host_tokens)
         self._price = _PRICE_OF_ROOM * device_tokens / self._capacity
         self._small = min(_SMALL, self._capacity // 20)
@@ -61,23 +65,23 @@ class Sessions:
         self._state_tokens = state_tokens
         self._unfinished: dict[str, _Turn] = {}
         self._by_mark: OrderedDict[bytes, _Turn] = OrderedDict()
-        self._spoken_for: OrderedDict[_Turn, None] = OrderedDict()
+        self._reserved: OrderedDict[_Turn, None] = OrderedDict()
         # The room of all turns, and how many have some.
         self._taken = self._with_room = 0
         self._pauses: deque[float] = deque(maxlen=_RECENT)
         self._new_pauses = 0
-        self.hold_s = 0.0
+        self.keep_s = 0.0
         self._share = 1.0
         self._finished = self._returned = 0.0
 
     def note_arrival(self, request: Request, now: float) -> bool:
         """Whether it should be held back. It takes no room until `admit`."""
         previous = self._take_previous_turn(request, now)
-        self._give_up_waiting(now)
+        self._end_old_reservations(now)
         shared = previous.shared_tokens if previous else None
         self._unfinished[request.request_id] = _Turn(request, request.num_prompt_tokens, shared)
         is_cold = self._is_cold(request, previous)
-        if self._state_tokens and previous and now - previous.finished_at <= self.hold_s:
+        if self._state_tokens and previous and now - previous.finished_at <= self.keep_s:
             self._learn_share(is_cold)
         return self._are_returning and (is_cold or bool(previous and self._must_leave(request)))
 
@@ -89,7 +93,7 @@ class Sessions:
 
     def spare_room(self, is_busy: bool, now: float) -> float:
         """The tokens that cold prompts may take. `is_busy` means that other prompts are waiting."""
-        self._give_up_waiting(now)
+        self._end_old_reservations(now)
         if not (self._are_returning and self._taken):
             return math.inf
         if is_busy and 2 * self._taken > self._capacity:
@@ -128,25 +132,25 @@ class Sessions:
         return next(filter(self._by_mark.__contains__, reversed(marks)), b"")
 
     def _must_leave(self, request: Request) -> bool:
-        """Sessions grow. One must then leave, or each would evict the next one due.
+        """Whether to hold a warm turn too, because the sessions have outgrown the cache.
 
-        It is one of the larger, so that few have to.
+        Otherwise each would evict the next one to return. A large one is chosen, so that few are.
         """
         own = self.room_needed(request)
         is_large = own > self._small and own * self._with_room >= self._taken
         return is_large and self._taken + own > self._capacity
 
     def _learn_share(self, was_lost: bool) -> None:
-        """A state ages in the cache while its request decodes, so counting room cannot keep it."""
+        """A prompt's recurrent state can be evicted while it decodes, so leave more room free."""
         if was_lost:
             self._share = max(_LEAST_SHARE, _AFTER_A_LOSS * self._share)
         else:
             self._share += (1 - self._share) / _RECENT
 
-    def _give_up_waiting(self, now: float) -> None:
-        while self._spoken_for:
-            oldest = next(iter(self._spoken_for))
-            if now - oldest.finished_at <= self.hold_s:
+    def _end_old_reservations(self, now: float) -> None:
+        while self._reserved:
+            oldest = next(iter(self._reserved))
+            if now - oldest.finished_at <= self.keep_s:
                 break
             self._release(oldest)
 
@@ -160,7 +164,7 @@ class Sessions:
             turn.shared_tokens = 0 if request.num_preemptions else attempt_of(request).hit.cached
         self._resize(turn, self._own_tokens(turn, request))
         turn.finished_at = now
-        self._spoken_for[turn] = None
+        self._reserved[turn] = None
         mark = request.block_hashes[marks * self._stride - 1]
         if same := self._by_mark.pop(mark, None):
             self._release(same)
@@ -175,17 +179,17 @@ class Sessions:
             return None
         self._release(turn)
         if (pause_s := now - turn.finished_at) <= _LONGEST_PAUSE_S:
-            self._learn_hold(pause_s)
+            self._learn_keep_time(pause_s)
         return turn
 
-    def _learn_hold(self, pause_s: float) -> None:
+    def _learn_keep_time(self, pause_s: float) -> None:
         self._returned += 1
         self._pauses.append(pause_s)
         self._new_pauses += 1
         if self._new_pauses >= _NEW_ENOUGH * len(self._pauses):
             self._new_pauses = 0
             share_returning = min(1, self._returned / self._finished)
-            self.hold_s = _worth_waiting_s(self._pauses, share_returning, self._price)
+            self.keep_s = _best_keep_s(self._pauses, share_returning, self._price)
 
     def _own_tokens(self, turn: _Turn, request: Request) -> int:
         shared = turn.shared_tokens
@@ -199,12 +203,12 @@ class Sessions:
         turn.tokens = tokens
 
     def _release(self, turn: _Turn) -> None:
-        self._spoken_for.pop(turn, None)
+        self._reserved.pop(turn, None)
         self._resize(turn, 0)
 
 
-def _worth_waiting_s(pauses: Iterable[float], share_returning: float, price: float) -> float:
-    """The hold that catches the most returns, less the price of the room that it keeps empty."""
+def _best_keep_s(pauses: Iterable[float], share_returning: float, price: float) -> float:
+    """The time that catches the most returns, less the price of the room kept empty."""
     ordered = sorted(pauses)
     price /= max(ordered[len(ordered) // 2], 1e-3)
     away = len(ordered) / share_returning

@@ -3,28 +3,35 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..config import Config
 from ..engine.control import PrefillControl
 from ..engine.outcomes import Outcomes
-from ..engine.support import is_in_lock_step
+from ..engine.refusals import Verdicts
+from ..engine.slow import cause_of_waiting
 from ..engine.trial import Trial
 from ..recorder.hooks import Recorder, build_recorder
 from ..series import AT_REST, UNDER_STOCK
-from ..verdict import Verdicts
+from ..timeline import TimedStep, Timelines
+from ..vllm_view.ranks import is_in_lock_step
 from ..vllm_view.release import Request, Scheduler
 from .faults import Faults
 from .policy import GuardedPolicy
 from .ranks import join_ranks
+from .timer import StepTimer
 
 
 class Guard:
     def __init__(self, scheduler: Scheduler) -> None:
+        # A simulation replaces these two later.
         self.clock: Callable[[], float] = time.monotonic
         self.wall_clock: Callable[[], float] = time.time
         self.faults = Faults()
         self.refused: list[Request] = []
+        self.timer = StepTimer()
+        self.timelines: Timelines | None = None
         self.recorder: Recorder | None = None
         self.outcomes: Outcomes | None = None
         self.trial: Trial | None = None
@@ -33,17 +40,17 @@ class Guard:
         self._verdicts = Verdicts()
         self._notices: dict[str, float] = {}
         self._has_metrics = True
-        # A simulation replaces the two above later.
-        self._clocks = (lambda: self.clock(), lambda: self.wall_clock())
         # None leaves every decision to vLLM.
         scheduler.prefill_policy = None
         # Unguarded, so that a bad setting stops the server.
         self.control = PrefillControl(scheduler, lambda e: self.faults.note("live_profile", e))
         join_ranks(scheduler)
+        if self.control.is_in_use:
+            self.timelines = Timelines(scheduler)
         try:
             if scheduler.scheduler_config.record_trace:
                 knobs = self.control.recorded_knobs()
-                self.recorder = build_recorder(scheduler, knobs, self._clocks, self._drop_recorder)
+                self.recorder = build_recorder(scheduler, knobs, self._drop_recorder)
                 if is_in_lock_step(scheduler.vllm_config):  # A step's time is the slowest rank's.
                     self.recorder.stop_sampling_steps()
         except Exception as error:
@@ -76,9 +83,51 @@ class Guard:
             scheduler.finished_req_ids.add(request.request_id)
             if scheduler.finished_req_ids_dict is not None:
                 scheduler.finished_req_ids_dict[request.client_index].add(request.request_id)
-        for tell in (self.count, self.record):
-            tell("refused" if reason else "arrived", request)
+        self._time("arrived", request, self.clock(), self.wall_clock(), self.timer.last_ended)
+        if reason:
+            self.count("refused", request)
+            if timeline := self._time("finished", request, self.clock()):
+                self.record("finished", timeline, self.clock())
         return not reason
+
+    def scheduled(self, output: Any) -> None:
+        now, guarded = self.clock(), self._scheduler.prefill_policy
+        step = self.timer.start(output, now)
+        if guarded:
+            guarded.end_step(output, step)
+            if not guarded.policy:
+                self.between_steps()
+        causes = partial(cause_of_waiting, self._scheduler, output, guarded and guarded.policy)
+        self._time("scheduled", output, step, now, causes)
+        if step and self.recorder:
+            self.record("scheduled", step)
+
+    def step_done(self, output: Any) -> TimedStep | None:
+        step = self.timer.finish(output, self.clock())
+        if guarded := self._scheduler.prefill_policy:
+            guarded.call(lambda policy: policy.step_done(step))
+            if not guarded.policy:
+                self.between_steps()
+        if step:
+            for timeline in self._time("step_done", step) or ():
+                self.count("answered", timeline, step.ended)
+        return step
+
+    def finished(self, request: Request) -> None:
+        now, timelines = self.clock(), self.timelines
+        if timelines and (timeline := self._time("finished", request, now)):
+            self.count("finished", timeline, now, self.timer.last_ended, timelines.prefill_s)
+            self.record("finished", timeline, now)
+
+    def _time(self, event: str, *details: object) -> Any:
+        try:
+            return getattr(self.timelines, event)(*details) if self.timelines else None
+        except Exception as error:
+            self.timelines = self.recorder = self.outcomes = None
+            self._has_metrics = False
+            self._notices |= AT_REST
+            self.faults.note("timing", error)
+            return None
 
     def record(self, event: str, *details: object) -> None:
         try:
@@ -141,7 +190,7 @@ class Guard:
             self.faults.note("trial", error)
         try:
             if self._has_metrics and self.control.is_in_use and not self.outcomes:
-                self.outcomes = Outcomes(self._scheduler, config, *self._clocks)
+                self.outcomes = Outcomes(config)
         except Exception as error:
             self._drop_metrics(error)
         self.count("reconfigure", config)
@@ -185,7 +234,7 @@ class Guard:
             if guarded and control.reconfigures(guarded.policy, config):
                 return
             self._stop_policy()
-            if config and (policy := control.new_policy(config, self._clocks[0])):
+            if config and (policy := control.new_policy(config, lambda: self.clock())):
                 scheduler.prefill_policy = GuardedPolicy(scheduler, policy, self.faults)
                 self._notices |= {"active/stock": 0, f"active/{config.policy}": 1}
             elif not control.is_in_use:

@@ -2,9 +2,14 @@
 
 import traceback
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from ..log import logger
 from ..series import FALLBACKS
+
+# One of vLLM's, which the guard wraps.
+Method = Callable[..., Any]
 
 MARK = "vllm-prefill fell back"
 # These name code. Any other error's message might quote a request.

@@ -1,13 +1,11 @@
 """Wraps the scheduler's methods. vLLM's own code runs outside any `try` of ours."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
 from .engine import Guard
-
-Method = Callable[..., Any]
+from .faults import Method
 
 
 def init(method: Method) -> Method:
@@ -34,19 +32,12 @@ def add_request(method: Method) -> Method:
 def schedule(method: Method) -> Method:
     @wraps(method)
     def guarded(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        guard, step = scheduler.prefill_guard, scheduler.prefill_policy
-        if guard.control.live or guard.trial or (step and not step.policy):
+        guard, led = scheduler.prefill_guard, scheduler.prefill_policy
+        if guard.control.live or guard.trial or (led and not led.policy):
             guard.between_steps()
-            step = scheduler.prefill_policy
         output = method(scheduler, *args, **kwargs)
-        if step:
-            step.end_step(output)
-            if not step.policy:
-                guard.between_steps()
-        if guard.outcomes:
-            guard.count("scheduled", output, step and step.policy)
-        if guard.recorder:
-            guard.record("scheduled", output)
+        if guard.control.is_in_use:
+            guard.scheduled(output)
         return output
 
     return guarded
@@ -55,13 +46,11 @@ def schedule(method: Method) -> Method:
 def update_from_output(method: Method) -> Method:
     @wraps(method)
     def guarded(scheduler: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        if step := scheduler.prefill_policy:
-            step.call(lambda policy: policy.step_done(scheduler_output))
-            if not step.policy:
-                scheduler.prefill_guard.between_steps()
-        scheduler.prefill_guard.count("step_done", scheduler_output)
+        guard = scheduler.prefill_guard
+        step = guard.step_done(scheduler_output) if guard.control.is_in_use else None
         outputs = method(scheduler, scheduler_output, *args, **kwargs)
-        scheduler.prefill_guard.record("step_done", scheduler_output)
+        if step and guard.recorder:  # Only now have the step's finished requests left.
+            guard.record("step_done", step)
         return outputs
 
     return guarded
@@ -70,7 +59,7 @@ def update_from_output(method: Method) -> Method:
 def free_request(method: Method) -> Method:
     @wraps(method)
     def guarded(scheduler: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        scheduler.prefill_guard.record("finished", request)
+        scheduler.prefill_guard.finished(request)
         return method(scheduler, request, *args, **kwargs)
 
     return guarded

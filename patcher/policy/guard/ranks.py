@@ -6,12 +6,13 @@ starts, whatever policy runs later, and nothing that can fail has a say in it.
 
 from typing import Any
 
-from ..engine.support import compares_notes
-from ..features.lock_step import UNDER_STOCK
+from ..features.lock_step import UNDER_STOCK, LockStep
+from ..vllm_view.ranks import compares_notes
 
 _SILENT = UNDER_STOCK.numbers()
 _COUNT = len(_SILENT)
-# vLLM weighs a wait against chunks that take the whole budget. Ours stall decodes far less.
+# vLLM's prefill hold weighs a prompt's wait against the pause that its chunk causes, and assumes
+# chunks of the whole budget. Ours pause decodes far less, so the wait counts this many times more.
 _TTFT_WEIGHT = 4
 
 
@@ -41,7 +42,9 @@ def join_ranks(scheduler: Any) -> None:
         update([row[:ROW_SIZE] for row in scheduler_states], all_idle)
         if guarded := _under_adaptive(scheduler):
             rows = [row[ROW_SIZE:] for row in scheduler_states]
-            guarded.call(lambda policy: policy.planner.compare_notes(rows, all_idle))
+            guarded.call(
+                lambda policy: policy.planner.feature(LockStep).compare_notes(rows, all_idle)
+            )
         elif is_our_hold:
             scheduler.prefill_hold.hold = False
 
@@ -58,7 +61,7 @@ def _under_adaptive(scheduler: Any) -> Any:
 
 
 def _with_notes(row: Any, planner: Any) -> list[float]:
-    numbers = list(map(float, (*row, *planner.notes.numbers())))
+    numbers = list(map(float, (*row, *planner.feature(LockStep).notes.numbers())))
     if len(numbers) != len(row) + _COUNT:
         raise ValueError("the notes are of the wrong length")
     return numbers

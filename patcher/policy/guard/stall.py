@@ -27,7 +27,7 @@ class StallWatch:
         self.empty_steps, self._conditions = 0, self._read_conditions()
         return True
 
-    def is_fair_trial(self) -> bool:
+    def is_unchanged(self) -> bool:
         """Stock's step proves nothing if room has come free since the policy's."""
         return self._conditions == self._read_conditions()
 

@@ -1,8 +1,9 @@
-"""What the engine tells an API server that holds a response back."""
+"""What the engine tells an API server that delays a response for it."""
 
 from typing import Any
 
-from ..verdict import ACCEPTED, decided_by, raised_targets
+from ..engine.refusals import raised_targets
+from ..verdict import ACCEPTED, decided_by
 
 
 def on_arrival(scheduler: Any, request: Any) -> str | None:

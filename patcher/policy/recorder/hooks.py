@@ -7,32 +7,30 @@ from pathlib import Path
 from typing import Any
 
 from ..log import logger
-from ..step.in_flight import InFlight
+from ..timeline import TimedStep, Timeline
 from ..values import weights_by_name
 from .header import describe, secret
 from .layout import gap_bin
-from .notes import Notes, Record
+from .notes import Record, request_record
 from .writer import Writer
 
 LOST_RECORDS = "lost_trace_records"
 # Steps are sampled in runs: under async scheduling one step's time may fall to its neighbour.
 _STEPS_PER_RUN = 32
+# One run in this time keeps a day's steps to a few megabytes.
 _RUN_INTERVAL_S = 10.0
 # Runs that were not taken are saved up, so that a short recording has every step.
 _SAVED_UP_S = 64 * _RUN_INTERVAL_S
-
-Clock = Callable[[], float]
 
 
 def build_recorder(
     scheduler: Any,
     knobs: dict[str, object],
-    clocks: tuple[Clock, Clock],
     on_failure: Callable[[Exception], None],
 ) -> "Recorder":
     folder = Path(scheduler.scheduler_config.record_trace).absolute()
     writer = Writer(folder, describe(scheduler, knobs), secret(), logger)
-    recorder = Recorder(scheduler, writer, *clocks)
+    recorder = Recorder(scheduler, writer)
     weakref.finalize(recorder, writer.stop)
     writer.start(on_failure)
     logger.info("vllm-prefill: recording the traffic's shape in %s", folder)
@@ -40,9 +38,8 @@ def build_recorder(
 
 
 class Recorder:
-    def __init__(self, scheduler: Any, writer: Writer, clock: Clock, wall_clock: Clock) -> None:
+    def __init__(self, scheduler: Any, writer: Writer) -> None:
         self.writer = writer
-        self.clock, self._wall_clock = clock, wall_clock
         # While a trial wants them: the gaps between tokens, by `gap_bin`.
         self.gaps: Counter[int] | None = None
         self._scheduler = scheduler
@@ -50,73 +47,35 @@ class Recorder:
         self._decode_tokens = 1 + scheduler.num_spec_tokens
         self._block_tokens = scheduler.kv_cache_manager.block_pool.hash_block_size
         self._tenants = self._named_tenants()
-        self._notes: dict[str, Notes] = {}
-        self._prefilling: list[Notes] = []
         self._next_run = float("-inf")
         self._steps_wanted = 0
-        # Of a step: its shape if it is sampled, and its decodes if gaps are counted.
-        self._in_flight: InFlight[tuple[list[Any] | None, int]] = InFlight()
         self._steps: list[list[Any]] = []
         self._reported_lost = 0
 
-    def arrived(self, request: Any) -> None:
-        now = self.clock()
-        # The API server stamps a request by the wall clock, before it tokenizes.
-        arrived = now - max(0.0, self._wall_clock() - request.arrival_time)
-        self._notes[request.request_id] = Notes(request, arrived, now)
+    def scheduled(self, step: TimedStep) -> None:
+        tokens, now = step.output.num_scheduled_tokens, step.scheduled
+        shape = self._sample(tokens, now) if self._steps_wanted or now >= self._next_run else None
+        sizes = () if self.gaps is None else tokens.values()
+        step.notes[self] = shape, sum(map(self._decode_tokens.__ge__, sizes))
 
-    def scheduled(self, output: Any) -> None:
-        now = self.clock()
-        for new in output.scheduled_new_reqs:
-            notes = self._notes.get(new.req_id)
-            if notes and notes.scheduled is None:
-                notes.scheduled, notes.cached_tokens = now, new.num_computed_tokens
-                self._prefilling.append(notes)
-        if tokens := output.num_scheduled_tokens:
-            is_sampled = self._steps_wanted or now >= self._next_run
-            shape = self._sample(tokens, now) if is_sampled else None
-            sizes = () if self.gaps is None else tokens.values()
-            decodes = sum(map(self._decode_tokens.__ge__, sizes))
-            self._in_flight.start(output, (shape, decodes), now)
-
-    def step_done(self, output: Any) -> None:
-        now = self.clock()
-        if self._prefilling:
-            waiting, self._prefilling = self._prefilling, []
-            for notes in waiting:
-                if notes.request is None:
-                    continue
-                if notes.request.num_output_tokens:
-                    notes.first_token = now
-                else:
-                    self._prefilling.append(notes)
-        since_s = now - self._in_flight.last_done
-        if not (timed := self._in_flight.finish(output, now)):
-            return
-        (shape, decodes), _, seconds = timed
+    def step_done(self, step: TimedStep) -> None:
+        shape, decodes = step.notes.get(self, (None, 0))
         if decodes and self.gaps is not None:
             # With the time to schedule the step, but not an idle gap before a one-token prompt.
-            self.gaps[gap_bin(min(since_s, 2 * seconds))] += decodes
+            self.gaps[gap_bin(min(step.ended - step.previous_ended, 2 * step.seconds))] += decodes
         if shape:
-            self._steps.append([int(seconds * 1e6), *shape])
+            self._steps.append([int(step.seconds * 1e6), *shape])
         if not (shape and self._requests) or len(self._steps) >= _STEPS_PER_RUN:
             self._end_run()
 
-    def finished(self, request: Any, refused: bool = False) -> None:
-        if notes := self._notes.pop(request.request_id, None):
-            notes.end(self.clock(), self._block_tokens, self._tenants, refused=refused)
-            self.writer.put(notes.as_record)
-
-    def refused(self, request: Any) -> None:
-        """For a request that overload keeps from being added."""
-        self.arrived(request)
-        self.finished(request, refused=True)
+    def finished(self, timeline: Timeline, now: float) -> None:
+        self.note(request_record(timeline, now, self._block_tokens, self._tenants))
 
     def stop_sampling_steps(self) -> None:
         self._next_run = float("inf")
 
     def note(self, record: Record) -> None:
-        self.writer.put(record.copy)
+        self.writer.put(record)
 
     def knobs_changed(self, knobs: dict[str, object]) -> None:
         """What follows goes to a new file, whose header has the new knobs."""

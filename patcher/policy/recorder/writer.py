@@ -14,11 +14,10 @@ from .layout import ID_BYTES
 from .notes import Record
 from .peers import Peers
 
-MakeRecord = Callable[[], Record]
-
+# Records that may wait for the disk. Beyond that they are counted as lost, to bound the memory.
 MOST_PENDING = 8192
-_INTERVAL_S = 1.0
-_LAST_WRITE_S = 2.0
+# A kill loses one interval's records, and a stop waits this long at most for the last of them.
+_INTERVAL_S, _LAST_WRITE_S = 1.0, 2.0
 # Each write lets go of the interpreter, so this bounds how long a step can wait for it.
 _RECORDS_PER_WRITE = 32
 
@@ -31,7 +30,7 @@ class Writer:
         self._files = RotatingFiles(folder, self._encode([header]))
         key = hashlib.blake2s(secret).digest()
         self._keyed_hash = hashlib.blake2s(key=key, digest_size=ID_BYTES)
-        self._pending: deque[tuple[Record, MakeRecord]] = deque()
+        self._pending: deque[tuple[Record, Record]] = deque()
         self._written_header = header
         self._dropped = self._unwritten = 0  # One for each thread, so neither needs a lock.
         self._is_failing = False
@@ -46,8 +45,7 @@ class Writer:
         self._on_failure = on_failure
         self._thread.start()
 
-    def put(self, record: MakeRecord) -> None:
-        """Records are made here in batches, which takes less CPU than one in each step."""
+    def put(self, record: Record) -> None:
         if len(self._pending) < MOST_PENDING:
             self._pending.append((self._header, record))
         else:
@@ -67,7 +65,7 @@ class Writer:
         pending = self._pending
         while pending:
             header = pending[0][0]
-            records: list[MakeRecord] = []
+            records: list[Record] = []
             while pending and pending[0][0] is header and len(records) < _RECORDS_PER_WRITE:
                 records.append(pending.popleft()[1])
             try:
@@ -95,11 +93,10 @@ class Writer:
         except Exception as error:
             self._on_failure(error)
 
-    def _write(self, header: Record, makers: list[MakeRecord]) -> None:
+    def _write(self, header: Record, records: list[Record]) -> None:
         if header is not self._written_header:
             self._files.use_header(self._encode([header]))
             self._written_header = header
-        records = [make() for make in makers]
         for record in records:
             if "prefix_ids" in record:
                 record["prefix_ids"] = self._keyed(record["prefix_ids"])

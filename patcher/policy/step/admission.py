@@ -5,18 +5,21 @@ from collections.abc import Sequence
 
 from ..vllm_view.chunk import Chunk
 from ..vllm_view.prefix import PrefixCache
-from ..vllm_view.release import Request, holds_blocks
+from ..vllm_view.release import Request, has_blocks
 from ..vllm_view.state import Key, attempt_of, state_of, stretch_left
 from .batch import PrefillBatch
 from .parts import Parts
-from .queue import Hold
+from .queue import Deferral
 from .reasons import Reason
 
 ANY_LENGTH = math.inf
-# However deep the queue, a step looks at only so many of its first requests. A plan moves four
-# times as many beyond those that it admits, and seeks one that fits behind a quarter as many.
+# Requests at the front of the queue that a step looks at, so that it costs the same at any depth.
 MOST_LOOKED_AT = 16
-# A prompt that could not start is tried at least this often: some causes end unannounced.
+# Requests that one plan may defer or move, besides those that it admits.
+_MOST_MOVES = 64
+# A plan seeks a prompt that fits in the KV cache behind this many that do not.
+_MOST_BLOCKED = 4
+# A prompt that could not start is retried within this many steps, as some causes end unannounced.
 RETRY_STEPS = 8
 
 
@@ -32,13 +35,15 @@ class Admission:
         self._alignment = parts.alignment
         self._release = parts.release
         self._rules = parts.rules
-        self._moves_left = 4 * MOST_LOOKED_AT
+        self._moves_left = _MOST_MOVES
         self._elsewhere: dict[Request, None] | None = None
         self._finished_seen = 0
         for chunk in batch.chunks:
             self._keep_prefix_for_next(chunk)
-        if hold := self.queue.holds.get(Reason.KV_ROOM):
-            batch.blocked += [request for _, request in hold.lane if request not in batch.blocked]
+        if deferral := self.queue.deferrals.get(Reason.KV_ROOM):
+            batch.blocked += [
+                request for _, request in deferral.lane if request not in batch.blocked
+            ]
 
     def admit_next(self, limits: Sequence[float], before: Key | None = None) -> Chunk | None:
         """Adds the next request that may start now, if its key is `before` that one.
@@ -58,9 +63,9 @@ class Admission:
             if request.lora_request and self._keeps_an_adapter_busy(request):
                 batch.closed = Reason.LORA
                 return None
-            if hold := self._own_hold(request) or self._prefix_hold(request):
-                self._pass_over(request, hold)
-                if before is not None and hold.reason is Reason.SHARED_PREFIX:
+            if deferral := self._own_deferral(request) or self._prefix_deferral(request):
+                self._pass_over(request, deferral)
+                if before is not None and deferral.reason is Reason.SHARED_PREFIX:
                     self.new_prefix_waiters += 1
                     return None  # what it waits for is more urgent now, so `before` is out of date
                 continue
@@ -82,8 +87,8 @@ class Admission:
 
     def _try_add(self, chunk: Chunk) -> bool:
         batch, request = self._batch, chunk.request
-        # What a request that holds blocks still needs is already set aside.
-        blocks = 0 if holds_blocks(request) else self._cache.blocks_needed(request)
+        # What a request that has blocks still needs is already set aside.
+        blocks = 0 if has_blocks(request) else self._cache.blocks_needed(request)
         blocks += chunk.attempt.retry.extra_blocks + self._release.blocks_for_drafts(request)
         if chunk.usable < chunk.left or chunk.left > chunk.block:
             blocks += self._release.state_blocks(chunk.left // chunk.block)
@@ -95,29 +100,29 @@ class Admission:
         batch.blocked.append(request)
         chunk.attempt.lacked_blocks = max(1, blocks)
         if self._may_be_passed(request, blocks):
-            self._pass_over(request, self._room_hold(request))
+            self._pass_over(request, self._room_deferral(request))
         else:
             batch.closed = Reason.KV_ROOM
         return False
 
     def _may_be_passed(self, request: Request, blocks: int) -> bool:
         batch = self._batch
-        if not self._rules.lets_smaller_pass or len(batch.blocked) > MOST_LOOKED_AT // 4:
+        if not self._rules.lets_smaller_pass or len(batch.blocked) > _MOST_BLOCKED:
             return False
         return not self._is_overdue(request) or batch.room.keep_for(request, blocks)
 
-    def _room_hold(self, request: Request) -> Hold:
-        """Spares a full KV cache the same prompts in every step."""
+    def _room_deferral(self, request: Request) -> Deferral:
+        """While no block or sequence comes free, the prompt is not tried again in every step."""
         batch, free_blocks = self._batch, self._release.pool.get_num_free_blocks
         if self._is_overdue(request) or batch.chunks or not batch.decodes.requests:
-            return Hold(None, Reason.KV_ROOM, lambda _: False)
+            return Deferral(None, Reason.KV_ROOM, lambda _: False)
         free, sequences, last = free_blocks(), batch.free_sequences, batch.step_number + RETRY_STEPS
 
         def applies(later: PrefillBatch) -> bool:
             is_alike = later.free_sequences == sequences and free_blocks() <= free
             return is_alike and later.step_number < last and not later.running
 
-        return Hold(Reason.KV_ROOM, Reason.KV_ROOM, applies)
+        return Deferral(Reason.KV_ROOM, Reason.KV_ROOM, applies)
 
     def _is_overdue(self, request: Request) -> bool:
         return state_of(request).wait.deadline < self._rules.now
@@ -141,7 +146,7 @@ class Admission:
                 if lane and limit and (limit == ANY_LENGTH or stretch_left(lane[0][1])[1] <= limit)
             ]
             head = min(heads, default=None)
-            if not (queue.holds and queue.release_before(head[0] if head else before)):
+            if not (queue.deferrals and queue.resume_before(head[0] if head else before)):
                 if head is None or (before is not None and before < head[0]):
                     return None
                 if not self._cache.look_up(head[1]):
@@ -151,12 +156,15 @@ class Admission:
         return None
 
     def _ready_elsewhere(self) -> list[Request]:
-        """vLLM stops at the first that it refuses. With nothing running to free blocks, those
-        that hold some take turns, as only another's end can make room for a refused one."""
+        """vLLM stops at the first request that it has no blocks for.
+
+        If nothing runs, only another waiting request can free some, by ending. So among those that
+        already have blocks, the ones that vLLM has turned down least are offered.
+        """
         batch, ready = self._batch, list(self._waiting.ready_elsewhere())
         if len(ready) < 2 or batch.running or batch.decodes.requests:
             return ready
-        refusals = {r: attempt_of(r).retry.extra_blocks for r in ready if holds_blocks(r)}
+        refusals = {r: attempt_of(r).retry.extra_blocks for r in ready if has_blocks(r)}
         fewest = min(refusals.values(), default=0)
         batch.passed_over |= {r: Reason.KV_ROOM for r, count in refusals.items() if count > fewest}
         return [request for request in ready if refusals.get(request, fewest) == fewest]
@@ -168,28 +176,34 @@ class Admission:
             for chunk in batch.finished[self._finished_seen :]:
                 self._cache.expect(chunk.request, chunk.start)
             self._finished_seen = len(batch.finished)
-            if self.queue.holds:
-                self.queue.release_holds(batch, only=Reason.SHARED_PREFIX)
+            if self.queue.deferrals:
+                self.queue.end_deferrals(batch, only=Reason.SHARED_PREFIX)
 
-    def _own_hold(self, request: Request) -> Hold | None:
+    def _own_deferral(self, request: Request) -> Deferral | None:
         is_ready = self._release.is_ready
         if not is_ready(request):
-            return Hold(request, Reason.NOT_READY, lambda _: not is_ready(request))
+            return Deferral(request, Reason.NOT_READY, lambda _: not is_ready(request))
         if _is_backing_off(request, self._batch):
-            return Hold(request, Reason.DECLINED, lambda batch: _is_backing_off(request, batch))
+            return Deferral(request, Reason.DECLINED, lambda batch: _is_backing_off(request, batch))
         if request.lora_request:
             adapter = request.lora_request.lora_int_id
             if self._batch.lacks_room_for(adapter):
-                return Hold(adapter, Reason.LORA, lambda batch: batch.lacks_room_for(adapter))
+                return Deferral(adapter, Reason.LORA, lambda batch: batch.lacks_room_for(adapter))
         return None
 
     def _keeps_an_adapter_busy(self, request: Request) -> bool:
         """Whether an overdue prompt before it waits for an adapter's slot to come free."""
-        holds = (hold for hold in self.queue.holds.values() if hold.reason is Reason.LORA)
-        firsts = [hold.lane[0] for hold in holds if hold.lane and self._is_overdue(hold.lane[0][1])]
+        deferrals = (
+            deferral for deferral in self.queue.deferrals.values() if deferral.reason is Reason.LORA
+        )
+        firsts = [
+            deferral.lane[0]
+            for deferral in deferrals
+            if deferral.lane and self._is_overdue(deferral.lane[0][1])
+        ]
         return bool(firsts) and min(firsts)[0] < self._waiting.position(request).key
 
-    def _prefix_hold(self, request: Request) -> Hold | None:
+    def _prefix_deferral(self, request: Request) -> Deferral | None:
         """Waiting for a prefix that another is computing beats computing it twice."""
         if request.num_computed_tokens:
             return None
@@ -201,16 +215,16 @@ class Admission:
                 return _until_computed(chunk.request, shared, cache)
         return None
 
-    def _pass_over(self, request: Request, hold: Hold) -> None:
+    def _pass_over(self, request: Request, deferral: Deferral) -> None:
         self._moves_left -= 1
         if self._elsewhere and request in self._elsewhere:
             del self._elsewhere[request]
-            self._batch.passed_over[request] = hold.reason
+            self._batch.passed_over[request] = deferral.reason
         else:
-            self.queue.put(request, hold)
+            self.queue.put(request, deferral)
 
     def _keep_prefix_for_next(self, chunk: Chunk) -> None:
-        """The next in line may not be looked at until this prompt is past what they share."""
+        """Keeps the state at a prefix that the next in line shares, before this one is past it."""
         if self._cache.is_plain:
             return
         for lane in filter(None, self.queue.lanes):
@@ -229,9 +243,9 @@ def _not_yet_readable(batch: PrefillBatch, cache: PrefixCache) -> Sequence[Chunk
     return batch.unfinished if cache.is_plain else (*batch.unfinished, *batch.finished)
 
 
-def _until_computed(provider: Request, shared: int, cache: PrefixCache) -> Hold:
+def _until_computed(provider: Request, shared: int, cache: PrefixCache) -> Deferral:
     def applies(batch: PrefillBatch) -> bool:
         chunks = _not_yet_readable(batch, cache)
         return any(chunk.request is provider and chunk.start < shared for chunk in chunks)
 
-    return Hold((provider, shared), Reason.SHARED_PREFIX, applies, (provider, shared))
+    return Deferral((provider, shared), Reason.SHARED_PREFIX, applies, (provider, shared))

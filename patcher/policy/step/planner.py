@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..config import Config
+from ..timeline import TimedStep
 from ..vllm_view.release import Request
 from .admission import Admission
 from .batch import PrefillBatch
@@ -29,7 +30,7 @@ class Planner(AdmissionRules, ABC):
         """Sizes the batch's chunks, and admits more."""
 
     @abstractmethod
-    def on_scheduled(self, output: Any, step: StepRecord | None) -> None:
+    def on_scheduled(self, output: Any, step: StepRecord | None, timed: TimedStep | None) -> None:
         """There is no record of a step in which no prompt was running or waiting."""
 
     @abstractmethod
@@ -62,6 +63,6 @@ class Planner(AdmissionRules, ABC):
         """Whether one more prompt may be left part-way through, beside `others`."""
         return True
 
-    def on_output(self, output: object) -> None:
+    def on_output(self, timed: TimedStep | None) -> None:
         """A step's output has come back."""
         return None

@@ -1,10 +1,11 @@
-"""What the guard calls, in the order of one step."""
+"""A running policy: its planner, its queue and its counts. It starts a `Step` for each step."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
 from ..config import Config
+from ..timeline import TimedStep
 from ..vllm_view.chunk import Alignment
 from ..vllm_view.prefix import PrefixCache
 from ..vllm_view.release import Release, Request, Scheduler
@@ -12,7 +13,7 @@ from ..vllm_view.state import RequestState, is_new_prompt, state_of
 from .parts import Parts
 from .planner import Planner
 from .reasons import Reason
-from .stats import Stats, StepRecord
+from .stats import Stats
 from .step import Start, Step
 from .waiting import Waiting
 
@@ -30,25 +31,28 @@ class PrefillPolicy:
         self._parts = Parts(scheduler, release, alignment, cache, waiting, planner)
         self.queue = planner.queue = waiting.queue
         self.stats = Stats(waiting, release)
-        # Only inside `schedule()`: the decodes that sit it out, and its plan if it has prompts.
-        self.paused: Collection[Request] = ()
-        self._step: Step | None = None
 
     def take_over(self, other_queues: list[Any]) -> None:
         """`other_queues` are those beside the policy's in which vLLM keeps waiting requests."""
         scheduler = self._parts.scheduler
         self.release.other_queues += other_queues
-        for request in scheduler.requests.values():
-            request.prefill_state = RequestState()  # whatever an earlier policy knew is void
+        for requests in (scheduler.running, *other_queues):
+            for request in requests:
+                request.prefill_state = RequestState()  # What an earlier policy knew is void.
         for request in scheduler.running:
             self._parts.waiting.adopt(request)
+
+    def take_in(self, request: Request) -> None:
+        """A request that has been waiting in vLLM's own queue."""
+        request.prefill_state = RequestState()
+        self.queue.add_request(request)
 
     def reconfigure(self, config: Config) -> None:
         parts = self._parts
         self.planner.config = config
         self.planner.on_reconfigured()
         self._parts = replace(parts, alignment=Alignment(parts.scheduler, parts.release))
-        parts.waiting.queue.reorder_all()
+        self.queue.start_reordering()
 
     def refusal(self, request: Request) -> float | None:
         """For a new request: None to accept it, or the seconds after which to try again."""
@@ -58,53 +62,31 @@ class PrefillPolicy:
         self._parts.cache.look_up(request)
         return self.planner.refusal(request)
 
-    def before_step(self) -> list[Request]:
-        """The requests to preempt."""
+    def before_step(self) -> tuple[Collection[Request], list[Request]]:
+        """The decodes that sit this step out, and the requests to preempt."""
         self.planner.now = self.clock()
-        self.paused, victims = self.planner.before_step()
-        return victims
+        self.queue.reorder_some()
+        return self.planner.before_step()
 
-    def begin_step(
-        self, token_budget: int, throttled: bool, has_preempted: bool, scheduled: dict[str, int]
-    ) -> None:
+    def begin_step(self, start: Start) -> Step | None:
+        """None if no prompt is running or waiting. vLLM then needs no more from the policy."""
         parts = self._parts
         prefilling = [request for request in parts.scheduler.running if request.is_prefill_chunk]
         if prefilling or parts.waiting:
-            start = Start(token_budget, throttled, has_preempted, self.paused)
-            self._step = Step(parts, self.planner, prefilling, start, scheduled)
-        else:
-            self.planner.on_decodes_alone(self.paused)
+            return Step(parts, self.planner, prefilling, start)
+        self.planner.on_decodes_alone(start.paused)
+        return None
 
-    def running_chunk(self, request: Request, num_new_tokens: int) -> int:
-        if not request.is_prefill_chunk:
-            return 0 if request in self.paused else num_new_tokens
-        return self._step.running_chunk(request, num_new_tokens) if self._step else 0
-
-    def next_offer(self) -> Request | None:
-        """The next planned admission from the policy's own queue."""
-        return self._step.next_offer() if self._step else None
-
-    def first_chunk(self, request: Request, computed: int, num_new_tokens: int) -> int:
-        assert self._step
-        return self._step.first_chunk(request, computed, num_new_tokens)
-
-    def admits(self, request: Request, computed: int, num_new_tokens: int) -> bool:
-        """vLLM has made its own cuts, and is about to allocate."""
-        assert self._step
-        return self._step.admits(request, computed, num_new_tokens)
-
-    def end_step(self, output: object) -> StepRecord | None:
-        step, self._step, self.paused = self._step, None, ()
+    def end_step(self, step: Step | None, output: object, timed: TimedStep | None) -> None:
         record = step.finish() if step else None
         self.stats.record(record)
         self._parts.waiting.ask_connector()
         self.planner.now = self.clock()
-        self.planner.on_scheduled(output, record)
-        return record
+        self.planner.on_scheduled(output, record, timed)
 
-    def step_done(self, output: object) -> None:
+    def step_done(self, timed: TimedStep | None) -> None:
         self.planner.now = self.clock()
-        self.planner.on_output(output)
+        self.planner.on_output(timed)
 
     def gauges(self) -> dict[str, float]:
         partial = [request for request in self._parts.scheduler.running if request.is_prefill_chunk]
@@ -112,7 +94,7 @@ class PrefillPolicy:
         return usual | self.planner.gauges(partial)
 
     def with_no_reason_to_wait(self) -> list[Request]:
-        """Neither one of vLLM's, nor a hold that the operator has asked for."""
+        """The requests that vLLM could start, but for those held under --max-cold-wait-s."""
         if self.release.remote_loads():
             return []
         now, longest_s = self.clock(), self.planner.config.max_cold_wait_s
@@ -132,7 +114,8 @@ class PrefillPolicy:
 
     def explain(self) -> dict[str, Reason]:
         """Why each prompt got nothing in the last step, by request id. Walks the whole queue."""
-        return self.stats.explain()
+        requests = (r for r in self._parts.scheduler.requests.values() if not r.is_finished())
+        return {r.request_id: why for r in requests if (why := self.stats.reason_for(r))}
 
     def _on_queued(self, request: Request) -> None:
         state, now = state_of(request), self.clock()

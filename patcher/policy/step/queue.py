@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from ..vllm_view.release import Request
@@ -15,8 +16,8 @@ from .batch import PrefillBatch
 from .reasons import Reason
 
 Lane = list[tuple[Key, Request]]
-# Thousands that are released together go back over several steps, so that no step is slow.
-_RELEASED_AT_ONCE = 16
+# Requests that move in one go. Thousands move over several steps, so that no step is slow.
+_RESUMED_AT_ONCE, _REORDERED_PER_STEP = 16, 128
 
 
 class Position(NamedTuple):
@@ -27,7 +28,7 @@ class Position(NamedTuple):
 
 
 @dataclass(slots=True)
-class Hold:
+class Deferral:
     """Requests that wait for one thing, and cost one test a step however many they are."""
 
     name: Hashable
@@ -36,12 +37,12 @@ class Hold:
     # The prompt whose prefix they wait for, if any, and where that prefix ends.
     prefix: tuple[Request, int] | None = None
     lane: Lane = field(default_factory=list)
-    # What they waited for has come, and they go back to their lanes as their turn nears.
+    # What they waited for has come, and they go back to their lanes a few at a time.
     is_over: bool = False
 
 
 class WaitingQueue:
-    """Each request is in a lane, in a hold's lane, or in the step's batch."""
+    """Each request is in a lane, in a deferral's lane, or in the step's batch."""
 
     def __init__(
         self,
@@ -50,12 +51,15 @@ class WaitingQueue:
         position: Callable[[Request], Position],
     ) -> None:
         self.lanes: list[Lane] = [[] for _ in range(num_lanes)]
-        self.holds: dict[Hashable, Hold] = {}
+        self.deferrals: dict[Hashable, Deferral] = {}
         # By power of two.
         self._work: defaultdict[int, float] = defaultdict(float)
         self._on_enter = on_enter
         self._position = position
-        self._where: dict[Request, tuple[Lane, Position] | None] = {}
+        self._where: dict[Request, tuple[Lane, Position, Deferral | None] | None] = {}
+        # Those whose keys are out of date, the next to move last, and what to do to each first.
+        self._stale: list[Request] = []
+        self._refresh: Callable[[Request], None] | None = None
         self._places = itertools.count(1)
 
     def add_request(self, request: Request) -> None:
@@ -78,11 +82,12 @@ class WaitingQueue:
         del self._where[request]
 
     def remove_requests(self, requests: Iterable[Request]) -> None:
-        for request in requests:
+        for request in (leaving := dict.fromkeys(requests)):
             if request in self._where:
                 self.remove_request(request)
-        # An emptied hold would keep its request alive until the next plan.
-        self.holds = {name: hold for name, hold in self.holds.items() if hold.lane}
+        self._drop_empty_deferrals()
+        if not self._where:  # All were aborted, so no step may come to let go of them.
+            self._stale = [request for request in self._stale if request not in leaving]
 
     def __bool__(self) -> bool:
         return bool(self._where)
@@ -102,42 +107,66 @@ class WaitingQueue:
         where = self._where[request]
         return where[1] if where else self._position(request)
 
+    def deferral_of(self, request: Request) -> Deferral | None:
+        where = self._where.get(request)
+        return where[2] if where else None
+
     def give_place(self, request: Request) -> None:
         attempt_of(request).place = next(self._places)
 
     def take(self, request: Request) -> None:
         """Takes a request out of its lane, for the batch. It still counts as waiting."""
         if (where := self._where.get(request)) is not None:
-            lane, position = where
+            lane, position, _ = where
             self._work[math.frexp(position.work)[1]] -= position.work
             del lane[bisect_left(lane, (position.key,))]
         self._where[request] = None
 
-    def put(self, request: Request, hold: Hold | None = None) -> None:
+    def put(self, request: Request, deferral: Deferral | None = None) -> None:
         """Moves a request to where it now belongs."""
         self.take(request)
         position = self._position(request)
-        if hold is None:
+        if deferral is None:
             lane = self.lanes[position.lane]
         else:
-            hold = self.holds.setdefault(hold.name, hold)
-            lane, hold.is_over = hold.lane, False
-        self._insert(request, lane, position)
-
-    def _insert(self, request: Request, lane: Lane, position: Position) -> None:
+            deferral = self.deferrals.setdefault(deferral.name, deferral)
+            lane, deferral.is_over = deferral.lane, False
         insort(lane, (position.key, request))
-        self._where[request] = (lane, position)
+        self._where[request] = (lane, position, deferral)
         self._work[math.frexp(position.work)[1]] += position.work
 
-    def reorder_all(self) -> None:
-        """Holds are given up, and found again as their requests come up."""
-        self.holds.clear()
-        self._work.clear()
-        for lane in self.lanes:
-            lane.clear()
-        placed = [(self._position(r), r) for r, where in self._where.items() if where]
-        for position, request in sorted(placed):
-            self._insert(request, self.lanes[position.lane], position)
+    def start_reordering(
+        self,
+        refresh: Callable[[Request], None] | None = None,
+        started: Iterable[Request] = (),
+        last_first: bool = False,
+    ) -> None:
+        """Every key is out of date. In a deep queue, old and new keys mix for some steps.
+
+        Those that have `started` are refreshed together with the front of the queue.
+        """
+        self._refresh = refresh or (self._refresh if self._stale else None)
+        lanes = (*self.lanes, *(deferral.lane for deferral in self.deferrals.values()))
+        self._stale = [*started, *map(itemgetter(1), itertools.chain(*lanes))]
+        if not last_first:
+            self._stale.reverse()
+        self.reorder_some()
+
+    def reorder_some(self) -> None:
+        """A request loses its deferral, which is found again when it comes up."""
+        if not self._stale:
+            return
+        for _ in range(min(_REORDERED_PER_STEP, len(self._stale))):
+            request = self._stale.pop()
+            if self._refresh and not request.is_finished():
+                self._refresh(request)
+            if request in self._where:
+                self.put(request)
+        self._drop_empty_deferrals()
+
+    def _drop_empty_deferrals(self) -> None:
+        """One would keep the request that it waits for alive until the next plan."""
+        self.deferrals = {name: each for name, each in self.deferrals.items() if each.lane}
 
     def first_of(self, rank: object) -> list[Request]:
         """In each lane, the first request whose key begins with `rank`."""
@@ -155,30 +184,32 @@ class WaitingQueue:
             lane[at:at] = entries
 
     def _spans(self, rank: object) -> Iterator[tuple[Lane, slice]]:
-        for lane in filter(None, (*self.lanes, *(hold.lane for hold in self.holds.values()))):
+        for lane in filter(
+            None, (*self.lanes, *(deferral.lane for deferral in self.deferrals.values()))
+        ):
             start = bisect_left(lane, ((rank,),))
             if start < (end := bisect_left(lane, ((rank, math.inf),), start)):
                 yield lane, slice(start, end)
 
-    def release_holds(self, batch: PrefillBatch, only: Reason | None = None) -> None:
-        for hold in list(self.holds.values()):
-            if only in (None, hold.reason) and not (hold.lane and hold.applies(batch)):
-                hold.is_over = True
-                self._release_some(hold)
+    def end_deferrals(self, batch: PrefillBatch, only: Reason | None = None) -> None:
+        for deferral in list(self.deferrals.values()):
+            if only in (None, deferral.reason) and not (deferral.lane and deferral.applies(batch)):
+                deferral.is_over = True
+                self._resume_some(deferral)
 
-    def release_before(self, key: Key | None) -> bool:
-        """Releases more of those whose hold is over, if one goes before `key`. True if it did."""
-        for hold in self.holds.values():
-            if hold.is_over and (not hold.lane or key is None or hold.lane[0][0] < key):
-                self._release_some(hold)
+    def resume_before(self, key: Key | None) -> bool:
+        """Resumes some whose deferral is over, if one goes before `key`. True if it did."""
+        for deferral in self.deferrals.values():
+            if deferral.is_over and (not deferral.lane or key is None or deferral.lane[0][0] < key):
+                self._resume_some(deferral)
                 return True
         return False
 
-    def _release_some(self, hold: Hold) -> None:
-        for _, request in hold.lane[:_RELEASED_AT_ONCE]:
+    def _resume_some(self, deferral: Deferral) -> None:
+        for _, request in deferral.lane[:_RESUMED_AT_ONCE]:
             self.put(request)
-        if not hold.lane:
-            del self.holds[hold.name]
+        if not deferral.lane:
+            del self.deferrals[deferral.name]
 
     def _enter(self, request: Request, place: int) -> None:
         state_of(request).attempt = Attempt(place)

@@ -36,7 +36,7 @@ class StepRecord(NamedTuple):
 
 class Stats:
     def __init__(self, waiting: Waiting, release: Release) -> None:
-        # For each reason, how many requests it has held back, summed over steps.
+        # For each reason, how many requests it has kept waiting, summed over steps.
         self.passed_over: Counter[Reason] = Counter()
         self._waiting = waiting
         self._release = release
@@ -44,7 +44,7 @@ class Stats:
         self._reported: dict[str, float] = {}
 
     def record(self, step: StepRecord | None) -> None:
-        """Counts what `explain` would say, without walking the queue."""
+        """Counts what `reason_for` would say of each request, without walking the queue."""
         self._last = step
         if step is None:
             return
@@ -57,17 +57,18 @@ class Stats:
             if request in waiting.queue:
                 counts[step.lane_reasons[waiting.position(request).lane]] -= 1
 
-    def explain(self) -> dict[str, Reason]:
+    def reason_for(self, request: Request) -> Reason | None:
+        """Why it got nothing in the last step. None if it got something, or is no prompt."""
         if (step := self._last) is None:
-            return {}
-        reasons = {request: reason for lane, reason in self._lanes(step) for _, request in lane}
-        for queue in self._waiting.other_queues:
-            for request in queue:
-                ready = self._release.is_ready(request)
-                lane = self._waiting.position(request).lane
-                reasons[request] = step.lane_reasons[lane] if ready else Reason.NOT_READY
-        reasons |= step.reasons
-        return {request.request_id: reason for request, reason in reasons.items()}
+            return None
+        if request in step.reasons or request.status.name == "RUNNING":
+            return step.reasons.get(request)
+        queue = self._waiting.queue
+        if deferral := queue.deferral_of(request):
+            return deferral.reason
+        if request in queue:
+            return step.lane_reasons[queue.position_of(request).lane]
+        return step.lane_reasons[-1] if self._release.is_ready(request) else Reason.NOT_READY
 
     def take_gains(self, counters: Mapping[str, float]) -> dict[str, float]:
         """What the reasons and these counters have gained since the last call."""
@@ -83,5 +84,5 @@ class Stats:
     def _lanes(self, step: StepRecord) -> Iterator[tuple[Lane, Reason]]:
         queue = self._waiting.queue
         yield from zip(queue.lanes, step.lane_reasons, strict=True)
-        for hold in queue.holds.values():
-            yield hold.lane, hold.reason
+        for deferral in queue.deferrals.values():
+            yield deferral.lane, deferral.reason

@@ -1,7 +1,7 @@
-"""One call of `schedule()`: plans a batch, then holds vLLM to the plan.
+"""One call of `schedule()`: plans a batch, then keeps vLLM to the plan. Read it top to bottom.
 
-A plan is a forecast. vLLM may still cut or decline a chunk, so the limits are checked again
-on its real numbers, and budget that it leaves unused is planned again for those waiting.
+A plan is a forecast. vLLM may still cut or decline a chunk, so the limits are checked again on its
+real numbers, and budget that it leaves unused is planned again for those waiting.
 """
 
 from collections import deque
@@ -25,23 +25,21 @@ class Start(NamedTuple):
     throttled: bool
     has_preempted: bool
     paused: Collection[Request]
+    # vLLM's own tokens by request id, which it fills as the step goes on.
+    scheduled: dict[str, int]
 
 
 class Step:
+    # 1. Plan: set the decodes' tokens aside, and let the planner fill the rest.
+
     def __init__(
-        self,
-        parts: Parts,
-        planner: Planner,
-        prefilling: list[Request],
-        start: Start,
-        scheduled: dict[str, int],
+        self, parts: Parts, planner: Planner, prefilling: list[Request], start: Start
     ) -> None:
-        """`scheduled` is vLLM's own tokens-by-request, which it fills as the step goes on."""
         self._parts = parts
         self._planner = planner
         self._queue = parts.waiting.queue
         self._start = start
-        self._scheduled = scheduled
+        self._scheduled = start.scheduled
         self._chunks: dict[Request, Chunk] = {}
         self._offers: deque[Request] = deque()
         # Admissions that vLLM was shown, and those that it took as far as allocating.
@@ -57,93 +55,19 @@ class Step:
         if start.has_preempted:
             batch.closed = Reason.DECLINED
         parts.waiting.absorb_skipped()
-        self._queue.release_holds(batch)
+        self._queue.end_deferrals(batch)
         for chunk in running:
             if chunk.start < chunk.attempt.hit.awaited_until:
                 self._recount_waiters(chunk)
         parts.waiting.look_up_next()
         self._plan(batch)
 
-    def running_chunk(self, request: Request, num_new_tokens: int) -> int:
-        chunk = self._chunks.get(request)
-        return min(num_new_tokens, chunk.num_new_tokens) if chunk else 0
-
-    def next_offer(self) -> Request | None:
-        offers, others = self._offers, any(self._parts.waiting.other_queues)
-        if offers and offers[0] not in self._queue:
-            offers.popleft()
-        # vLLM visits its other queues first.
-        if not (offers or others) and self._fell_short():
-            self._plan_again()
-        if not offers:
-            return None
-        self._offered.add(offers[0])
-        return offers[0]
-
-    def first_chunk(self, request: Request, computed: int, num_new_tokens: int) -> int:
-        # Here, as vLLM may round a chunk that was planned on a larger hit down to nothing.
-        self._parts.cache.correct(request, computed)
-        chunk = self._chunks.get(request)
-        # With no tokens planned it is about to be passed over. With one token left, anything
-        # more is a speculative window, which must stay whole.
-        if chunk is None or not chunk.num_new_tokens or request.num_tokens - computed <= 1:
-            return num_new_tokens
-        _mark_checkpoint(chunk)
-        # The tail of a prompt whose hit has gone would be rounded down to no block at all.
-        least = chunk.block if computed < chunk.start else 1
-        return min(num_new_tokens, max(least, chunk.num_new_tokens))
-
-    def admits(self, request: Request, computed: int, num_new_tokens: int) -> bool:
-        chunk = self._chunks.get(request)
-        allowed = (
-            chunk is not None
-            and not self._would_repeat_a_prefix(chunk, computed)
-            and self._keeps_limits(chunk, computed + num_new_tokens)
-        )
-        self._answered[request] = allowed
-        return allowed
-
-    def finish(self) -> StepRecord:
-        parts, batch = self._parts, self._batch
-        reasons = dict(batch.passed_over)
-        for chunk in (*batch.running, *self._chunks.values()):
-            if chunk.request.request_id not in self._scheduled:
-                reasons[chunk.request] = self._why_nothing(chunk)
-        taken = self._taken()
-        for request, chunk in self._chunks.items():
-            self._learn_from_answer(chunk)
-            if request in self._queue:
-                self._queue.put(request)
-            elif request.request_id in self._scheduled:
-                parts.cache.drop_needless_state(chunk)
-        record = StepRecord(
-            batch.decodes,
-            tuple(taken),
-            # In a throttled step every prompt is held back alike, so nobody has missed out.
-            ()
-            if self._start.throttled
-            else tuple(c for r, c in self._chunks.items() if r in reasons),
-            reasons,
-            tuple(map(batch.reason_for, range(self._planner.num_lanes))),
-            batch.shortage,
-            batch.closed,
-            batch.target_s,
-            batch.growth,
-            tuple(batch.blocked),
-            [request for request in self._holders() if request.is_prefill_chunk],
-        )
-        # Where no slot was free for anyone, the next in line is looked up when one is.
-        if batch.finished and Reason.SLOTS not in batch.lane_reasons.values():
-            parts.waiting.expect_new_hits()
-        parts.cache.forget_expected()
-        return record
-
     def _recount_waiters(self, chunk: Chunk) -> None:
         """A prompt is urgent only for those that still wait for its prefix."""
         chunk.attempt.hit.awaited_until = 0
-        for hold in self._queue.holds.values():
-            if hold.lane and (awaited := hold.prefix) and awaited[0] is chunk.request:
-                self._parts.cache.wait_for(chunk, awaited[1], hold.lane[0][0])
+        for deferral in self._queue.deferrals.values():
+            if deferral.lane and (awaited := deferral.prefix) and awaited[0] is chunk.request:
+                self._parts.cache.wait_for(chunk, awaited[1], deferral.lane[0][0])
 
     def _plan(self, batch: PrefillBatch) -> None:
         parts, self._batch = self._parts, batch
@@ -176,8 +100,28 @@ class Step:
         sampling = request.sampling_params if self._parts.release.loses_paused_logprobs else None
         return sampling is not None and sampling.prompt_logprobs is not None
 
+    # 2. vLLM walks the running requests, and asks how much each prompt may take.
+
+    def running_chunk(self, request: Request, num_new_tokens: int) -> int:
+        chunk = self._chunks.get(request)
+        return min(num_new_tokens, chunk.num_new_tokens) if chunk else 0
+
+    # 3. vLLM walks the waiting requests. It is offered the planned ones, one at a time.
+
+    def next_offer(self) -> Request | None:
+        offers, others = self._offers, any(self._parts.waiting.other_queues)
+        if offers and offers[0] not in self._queue:
+            offers.popleft()
+        # vLLM visits its other queues first.
+        if not (offers or others) and self._fell_short():
+            self._plan_again()
+        if not offers:
+            return None
+        self._offered.add(offers[0])
+        return offers[0]
+
     def _fell_short(self) -> bool:
-        """A speculative window that was set aside and not needed is too little to plan for."""
+        """Whether vLLM took less than planned. Unused room for drafts is too little to count."""
         scheduled = self._scheduled
         return any(self._queue.lanes) and any(
             scheduled.get(chunk.request.request_id, 0)
@@ -202,6 +146,30 @@ class Step:
                 self._queue.put(chunk.request)  # it is first in line for what is left
         self._plan(batch)
 
+    def first_chunk(self, request: Request, computed: int, num_new_tokens: int) -> int:
+        # vLLM has found its real cache hit. It may yet drop the chunk, so note the hit now.
+        self._parts.cache.correct(request, computed)
+        chunk = self._chunks.get(request)
+        # With no tokens planned it is about to be passed over. With one token left, anything
+        # more is a speculative window, which must stay whole.
+        if chunk is None or not chunk.num_new_tokens or request.num_tokens - computed <= 1:
+            return num_new_tokens
+        _mark_checkpoint(chunk)
+        # If its hit has gone, the few tokens planned would be rounded down to no block at all.
+        least = chunk.block if computed < chunk.start else 1
+        return min(num_new_tokens, max(least, chunk.num_new_tokens))
+
+    def admits(self, request: Request, computed: int, num_new_tokens: int) -> bool:
+        """vLLM has made its own cuts, and is about to allocate."""
+        chunk = self._chunks.get(request)
+        allowed = (
+            chunk is not None
+            and not self._would_repeat_a_prefix(chunk, computed)
+            and self._keeps_limits(chunk, computed + num_new_tokens)
+        )
+        self._answered[request] = allowed
+        return allowed
+
     def _would_repeat_a_prefix(self, chunk: Chunk, computed: int) -> bool:
         """A hit smaller than planned may leave it with a prefix that another is computing."""
         shared = self._parts.cache.shared_prefix
@@ -224,26 +192,42 @@ class Step:
         self._partial.append(request)
         return True
 
-    def _end(self, request: Request) -> int:
-        return request.num_computed_tokens + self._scheduled.get(request.request_id, 0)
+    # 4. Record what vLLM really scheduled, and learn from what it did not.
 
-    def _has_ended(self, request: Request) -> bool:
-        return request.request_id in self._scheduled and self._end(request) >= request.num_tokens
-
-    def _holders(self) -> list[Request]:
-        running = [chunk.request for chunk in self._batch.running]
-        return [r for r in dict.fromkeys((*running, *self._chunks)) if r.status.name == "RUNNING"]
-
-    def _left_partial(self) -> list[Request]:
-        return [request for request in self._holders() if self._end(request) < request.num_tokens]
-
-    def _taken(self) -> list[tuple[Request, int, int]]:
-        """Each prompt scheduled so far, where its chunk starts, and its size."""
-        return [
-            (request, chunk.start if chunk.running else chunk.attempt.hit.cached, tokens)
-            for request, chunk in self._chunks.items()
-            if (tokens := self._scheduled.get(request.request_id))
-        ]
+    def finish(self) -> StepRecord:
+        parts, batch = self._parts, self._batch
+        reasons = dict(batch.passed_over)
+        for chunk in (*batch.running, *self._chunks.values()):
+            if chunk.request.request_id not in self._scheduled:
+                reasons[chunk.request] = self._why_nothing(chunk)
+        taken = self._taken()
+        for request, chunk in self._chunks.items():
+            self._learn_from_answer(chunk)
+            if request in self._queue:
+                self._queue.put(request)
+            elif request.request_id in self._scheduled:
+                parts.cache.drop_needless_state(chunk)
+        record = StepRecord(
+            batch.decodes,
+            tuple(taken),
+            # In a throttled step every prompt is held back alike, so nobody has missed out.
+            ()
+            if self._start.throttled
+            else tuple(c for r, c in self._chunks.items() if r in reasons),
+            reasons,
+            tuple(map(batch.reason_for, range(self._planner.num_lanes))),
+            batch.shortage,
+            batch.closed,
+            batch.target_s,
+            batch.growth,
+            tuple(batch.blocked),
+            [request for request in self._running_prompts() if request.is_prefill_chunk],
+        )
+        # Where no slot was free for anyone, the next in line is looked up when one is.
+        if batch.finished and Reason.SLOTS not in batch.lane_reasons.values():
+            parts.waiting.expect_new_hits()
+        parts.cache.forget_expected()
+        return record
 
     def _why_nothing(self, chunk: Chunk) -> Reason:
         batch = self._batch
@@ -266,6 +250,33 @@ class Step:
         ):
             retry.backoff_steps = min(2 * retry.backoff_steps or 1, RETRY_STEPS)
             retry.not_before_step = self._batch.step_number + 1 + retry.backoff_steps
+
+    # What has been scheduled so far.
+
+    def _taken(self) -> list[tuple[Request, int, int]]:
+        """Each prompt scheduled so far, where its chunk starts, and its size."""
+        return [
+            (request, chunk.start if chunk.running else chunk.attempt.hit.cached, tokens)
+            for request, chunk in self._chunks.items()
+            if (tokens := self._scheduled.get(request.request_id))
+        ]
+
+    def _running_prompts(self) -> list[Request]:
+        running = [chunk.request for chunk in self._batch.running]
+        return [r for r in dict.fromkeys((*running, *self._chunks)) if r.status.name == "RUNNING"]
+
+    def _left_partial(self) -> list[Request]:
+        return [
+            request
+            for request in self._running_prompts()
+            if self._end(request) < request.num_tokens
+        ]
+
+    def _has_ended(self, request: Request) -> bool:
+        return request.request_id in self._scheduled and self._end(request) >= request.num_tokens
+
+    def _end(self, request: Request) -> int:
+        return request.num_computed_tokens + self._scheduled.get(request.request_id, 0)
 
 
 def _mark_checkpoint(chunk: Chunk) -> None:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from ..vllm_view.prefix import PrefixCache
-from ..vllm_view.release import Release, Request, holds_blocks
+from ..vllm_view.release import Release, Request, has_blocks
 from ..vllm_view.state import attempt_of, is_new_prompt
 from .queue import Position, WaitingQueue
 
@@ -41,9 +41,9 @@ class Waiting:
         return bool(self.queue or any(self.other_queues))
 
     def absorb_skipped(self) -> None:
-        """Moves what vLLM skipped, and holds no KV blocks, back into the policy's order."""
+        """Moves what vLLM skipped, and has no KV blocks, back into the policy's order."""
         skipped = self._release.skipped_queue
-        if skipped and (movable := [r for r in skipped if not holds_blocks(r)]):
+        if skipped and (movable := [r for r in skipped if not has_blocks(r)]):
             skipped.remove_requests(movable)
             self._release.put_back(movable)
 
@@ -55,7 +55,7 @@ class Waiting:
                     self._cache.look_up(request)
                     self.adopt(request)
                     yield request
-                if not holds_blocks(request):
+                if not has_blocks(request):
                     break  # it waits to start a load, and vLLM starts those in order
 
     def adopt(self, request: Request) -> None:

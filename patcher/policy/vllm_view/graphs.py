@@ -23,7 +23,7 @@ class Graphs(NamedTuple):
     def largest(self) -> int:
         return self.sizes[-1] if self.sizes else 0
 
-    def hold(self, tokens: int, has_prefill: bool) -> bool:
+    def cover(self, tokens: int, has_prefill: bool) -> bool:
         return tokens <= (self.largest if has_prefill else self.largest_for_decodes)
 
     def round_up(self, tokens: int) -> int:

@@ -9,7 +9,7 @@ from .host_tier import HostTier
 from .release import Release, Request, Scheduler, longest_readable_hit
 from .state import Key, attempt_of
 
-# As far as stock's chunks leave them on a large GPU.
+# Tokens between the recurrent states that are kept. Stock's chunks on a large GPU leave as many.
 _STATES_APART = 8192
 
 

@@ -85,6 +85,10 @@ def _sequence_limit(scheduler: Scheduler) -> str:
     return newer if hasattr(scheduler, newer) else "max_num_running_reqs"
 
 
+def max_sequences(scheduler: Scheduler) -> int:
+    return int(getattr(scheduler, _sequence_limit(scheduler)))
+
+
 def limit_sequences(scheduler: Scheduler, count: int) -> None:
     """Newer releases stop admitting at it. Older ones fail if more are already running."""
     setattr(scheduler, _sequence_limit(scheduler), count)
@@ -95,7 +99,6 @@ class Release:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._sequences = _sequence_limit(scheduler)
         # How many tokens a speculative drafter reads past the end of a chunk.
         self.lookahead = int(_either(scheduler, "num_prefill_lookahead", "use_eagle"))
         # Hybrid models may take chunks only in multiples of this, to be deterministic.
@@ -133,7 +136,7 @@ class Release:
 
     @property
     def max_sequences(self) -> int:
-        return int(getattr(self._scheduler, self._sequences))
+        return max_sequences(self._scheduler)
 
     def encoder_tokens(self, output: Any) -> int:
         requests = self._scheduler.requests
@@ -162,7 +165,7 @@ class Release:
         """Requests whose KV is being loaded, or has been."""
         for queue in self.other_queues:
             for request in queue:
-                if not holds_blocks(request):
+                if not has_blocks(request):
                     break  # a queue of loads that are yet to start
                 yield request
 
@@ -214,7 +217,7 @@ class Release:
         return False
 
 
-def holds_blocks(request: Request) -> bool:
+def has_blocks(request: Request) -> bool:
     return bool(request.num_computed_tokens or request.status.name == "WAITING_FOR_REMOTE_KVS")
 
 

@@ -41,7 +41,7 @@ class Room:
         return True
 
     def count_in(self, loads: list[Request]) -> None:
-        """Requests that hold blocks and will run, so that room will free up."""
+        """Requests that have blocks and will run, so that room will free up."""
         self._admitted += loads
 
     def free_share(self) -> float:
@@ -58,15 +58,15 @@ class Room:
         return self._outgrows(self._spare(), steps)
 
     def keep_for(self, request: Request, blocks: int) -> bool:
-        """Leaves later arrivals only what `request` will not need once earlier ones have ended.
+        """Limits later arrivals to the blocks that an overdue `request` will not need.
 
-        False if there is nothing to leave: it already waits for later arrivals to end.
+        It can then start once the earlier arrivals have ended. False if no later one may start.
         """
-        holders = (*self._scheduler.running, *self._admitted)
-        tokens = sum([r.num_tokens for r in holders if r.arrival_time > request.arrival_time])
+        owners = (*self._scheduler.running, *self._admitted)
+        tokens = sum([r.num_tokens for r in owners if r.arrival_time > request.arrival_time])
         # Sliding windows and recurrent states take blocks too, so go by what all of them take.
         taken = self._pool.num_gpu_blocks - self._spare()
-        later = taken * tokens / max(1, sum([r.num_tokens for r in holders]))
+        later = taken * tokens / max(1, sum([r.num_tokens for r in owners]))
         later = max(later, self._blocks(tokens))
         # A prefix that it shares stays when its other readers have ended.
         whole = max(blocks, self._blocks(request.num_tokens))

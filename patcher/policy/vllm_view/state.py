@@ -8,6 +8,8 @@ from .release import Request
 
 # A request's position in the policy's order. Lower goes first, and no two are equal.
 Key = tuple[Any, ...]
+# Under `adaptive`, the first part of a key: whether it is flex work, its priority, and its tenant.
+Rank = tuple[Any, ...]
 
 
 @dataclass(slots=True)
@@ -31,7 +33,7 @@ class Hit:
 
 @dataclass(slots=True)
 class Retry:
-    """Owned by `plan`: what vLLM's answers to earlier offers have taught."""
+    """Owned by `step`: what vLLM's answers to earlier offers have taught."""
 
     # Blocks that vLLM turned out to need beyond the policy's own count.
     extra_blocks: int = 0
@@ -41,8 +43,8 @@ class Retry:
 
 
 @dataclass(slots=True)
-class Turn:
-    """Owned by `slots`, where whole blocks and images go round in turns."""
+class Rotation:
+    """Owned by `slots`, which hands whole blocks and images to its prompts in rotation."""
 
     number: int = 0
     missed: bool = False
@@ -57,10 +59,10 @@ class Attempt:
     hit: Hit = field(default_factory=Hit)
     # Owned by `admission`: what it needed when it had a free sequence, and found no KV room.
     lacked_blocks: int = 0
-    # Owned by `shares`: how often others have been preempted for its room.
-    rooms_made: int = 0
+    # Owned by `preemption`: the next try to make room for it takes at least so many requests.
+    fewest_victims: int = 1
     retry: Retry = field(default_factory=Retry)
-    turn: Turn = field(default_factory=Turn)
+    rotation: Rotation = field(default_factory=Rotation)
 
 
 @dataclass(slots=True)
@@ -70,11 +72,12 @@ class Wait:
     since: float = 0.0
     # Where its work began, and how many tokens that was.
     came_with: tuple[int, int] = (0, 1)
-    # As multiples of its own work: that in hand in prompts about as long or shorter, and the
-    # largest recent backlog.
+    # As multiples of its own work, so that they hold at any price: the work that was queued in
+    # prompts up to about twice its size, and the largest recent backlog.
     behind: float = 0.0
     peak: float = 0.0
-    # When it starts to age, and when nobody may take what it waits for any more.
+    # See `adaptive.order`, and the price by which they were set.
+    price: Any = None
     start: float = 0.0
     deadline: float = math.inf
 
@@ -94,8 +97,9 @@ class RequestState:
     asked: Asked | None = None
     # The prompt's length when it was queued. A streamed turn makes it longer.
     prompt_tokens: int | None = None
-    # Owned by `holding`: a cold prompt that waits for room beside the cached sessions.
+    # Owned by `sessions`: a cold prompt that waits for room beside the cached sessions.
     is_held: bool = False
+    rank: Rank = ()  # Owned by `adaptive`. Empty until it is asked for.
     # Owned by `tenants`.
     account: Any = None
     attempt: Attempt = field(default_factory=Attempt)

@@ -85,6 +85,7 @@ RULE = Rule(
         wrap(SCHEDULE, "prefill_hooks.schedule"),
         wrap("Scheduler.add_request", "prefill_hooks.add_request"),
         wrap("Scheduler.update_from_output", "prefill_hooks.update_from_output"),
+        wrap("Scheduler._free_request", "prefill_hooks.free_request"),
         Edit(
             Action.INSERT_BEFORE,
             SCHEDULE,

@@ -17,15 +17,12 @@ from patcher.rewrite.edits import (
 FEATURE = "recorder"
 INIT = "Scheduler.__init__"
 
-# The core's wrappers tell it of arrivals and steps.
+# The core's wrappers tell it of arrivals, steps and ends.
 HOOKS = Rule(
     name="recorder-hooks",
     feature=FEATURE,
     file=SCHEDULER,
-    edits=(
-        wrap("Scheduler._free_request", "prefill_hooks.free_request"),
-        wrap("Scheduler.shutdown", "prefill_hooks.shutdown"),
-    ),
+    edits=(wrap("Scheduler.shutdown", "prefill_hooks.shutdown"),),
     needs=(Contains(INIT, "self.kv_cache_config = kv_cache_config"),),
 )
 

@@ -1,37 +1,36 @@
-"""Rules between knobs. A profile's value yields to the user's; two of a kind conflict."""
+"""Lets a profile's values yield to the user's, and refuses the conflicts that remain."""
 
 from patcher.errors import UserError
+from patcher.policy.compatibility import SLOTS_KNOBS, conflict
+from patcher.policy.knobs import Knob
 from patcher.serve.knobs.settings import Setting, Settings
 from patcher.serve.knobs.table import (
     BUDGET,
+    BY_NAME,
     KV_OFFLOAD,
     LONG_SLOTS,
     LONG_THRESHOLD,
     NEED_ADAPTIVE,
     POLICY,
     SEQUENCES,
-    SHED_LATE,
     SLOTS,
     TARGET_ITL,
-    TARGET_TTFT,
-    TENANT_HEADER,
-    TENANT_WEIGHTS,
 )
 
 
 def reconcile(settings: Settings) -> None:
     _choose_one_policy(settings)
     _name_the_policy(settings)
-    _check_adaptive_features(settings)
     _fit_long_slots(settings)
     _fit_sequences(settings)
+    _refuse_conflicts(settings)
     # vLLM takes a size of 0 for a tier that is on, and fails.
     if settings.value(KV_OFFLOAD) == 0:
         del settings.by_knob[KV_OFFLOAD]
 
 
 def _choose_one_policy(settings: Settings) -> None:
-    for_slots = [s for knob in (SLOTS, LONG_SLOTS, LONG_THRESHOLD) if (s := settings.get(knob))]
+    for_slots = [s for name in SLOTS_KNOBS if (s := settings.get(BY_NAME[name]))]
     # A threshold of 0 is vLLM's default, and asks for nothing.
     for_slots = [setting for setting in for_slots if setting.value]
     for_adaptive = [target] if (target := settings.get(TARGET_ITL)) else []
@@ -66,33 +65,18 @@ def _adaptive_features(settings: Settings) -> list[Setting]:
     return [s for knob in NEED_ADAPTIVE if (s := settings.get(knob)) and s.value]
 
 
-def _check_adaptive_features(settings: Settings) -> None:
-    if settings.policy != "adaptive" and (features := _adaptive_features(settings)):
-        raise UserError(
-            f"{features[0]} needs the adaptive policy, and the policy is {settings.policy}; set "
-            f"PROFILE=adaptive or {POLICY.variable}=adaptive, with no knob of the slots policy"
-        )
-    if settings.value(SHED_LATE) and not settings.get(TARGET_TTFT):
-        raise UserError(
-            f"{settings.get(SHED_LATE)} needs a target to judge by; set {TARGET_TTFT.variable} "
-            "to the time to first token to aim for, such as 2000"
-        )
-    if settings.get(TENANT_WEIGHTS) and not settings.get(TENANT_HEADER):
-        raise UserError(
-            f"{settings.get(TENANT_WEIGHTS)} needs a way to tell the tenants apart; set "
-            f"{TENANT_HEADER.variable} to the header that names them, such as x-tenant-id"
-        )
+def _refuse_conflicts(settings: Settings) -> None:
+    def as_set(knob: Knob) -> str:
+        return str(settings.get(BY_NAME[knob.name]))
+
+    if complaint := conflict(settings.values(), as_set, lambda knob: knob.name.upper()):
+        raise UserError(complaint)
 
 
 def _fit_long_slots(settings: Settings) -> None:
     slots, long_slots = settings.get(SLOTS), settings.get(LONG_SLOTS)
     if slots and long_slots:
         _keep_at_most(settings, long_slots, slots)
-    elif long_slots and long_slots.value != 1:
-        raise UserError(
-            f"{long_slots} is above {SLOTS.variable}, which is 1 when unset; "
-            f"set {SLOTS.variable} to {long_slots.value} or more"
-        )
     # With one slot, T regains its stock meaning and would cap every chunk.
     threshold = settings.get(LONG_THRESHOLD)
     if slots and slots.explicit and slots.value == 1 and threshold and not threshold.explicit:

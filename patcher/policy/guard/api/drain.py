@@ -13,7 +13,7 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...api.exchange import error_response
-from ..hooks import Method
+from ..faults import Method
 
 _PROBES = ("/health", "/ping")
 _POLL_S = 0.05

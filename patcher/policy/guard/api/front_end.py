@@ -7,10 +7,10 @@ from typing import Any
 
 from starlette.middleware import Middleware
 
-from ...series import PolicyMetrics
+from ...api.metrics import PolicyMetrics
+from ...config import is_in_use
 from ...verdict import DECIDED_BY
-from ..faults import Faults
-from ..hooks import Method
+from ..faults import Faults, Method
 from . import gate, reader
 from .drain import Drain
 
@@ -22,7 +22,11 @@ def install_drain(app: Any) -> None:
 
 
 def install_reader(app: Any) -> None:
-    _install(app, reader.Reader, _argument(app, "tenant_header"), faults)
+    # A body is buffered only if a policy or the recorder could use what it asks for. A program that
+    # embeds vLLM and builds its own arguments may not say, and then it is.
+    knobs = vars(app.state.args) if hasattr(app.state, "args") else {}
+    reads_bodies = "prefill_policy" not in knobs or is_in_use(knobs)
+    _install(app, reader.Reader, _argument(app, "tenant_header"), reads_bodies, faults)
 
 
 def install_gate(app: Any) -> None:

@@ -1,7 +1,7 @@
 """The API server's half of refusing a request: no response starts before the engine's verdict.
 
-vLLM sends a stream's status line before it gives the engine the request, so a middleware holds
-it back. The verdict leaves the engine before the first token can, so no token waits for it.
+vLLM sends a stream's status line before it gives the engine the request, so a middleware
+delays it. The verdict leaves the engine before the first token can, so no token waits for it.
 """
 
 import asyncio
@@ -51,7 +51,7 @@ class Gate:
     async def _answer_once_decided(
         self, exchange: Exchange, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        held: list[Message] = []
+        unsent: list[Message] = []
         releasing: asyncio.Task[None] | None = None
 
         async def pass_on(message: Message) -> None:
@@ -64,15 +64,15 @@ class Gate:
             if exchange.retry_after_s is not None:
                 await self._refusal(exchange)(scope, receive, pass_on)
                 return
-            for message in held:
+            for message in unsent:
                 await pass_on(message)
 
-        async def send_or_hold(message: Message) -> None:
+        async def send_or_keep(message: Message) -> None:
             nonlocal releasing
             # No sooner, or vLLM would take the finished refusal for a client that hung up.
             releasing = releasing or asyncio.create_task(release())
             if not exchange.decided.is_set():
-                held.append(message)
+                unsent.append(message)
                 return
             if not releasing.done():
                 await asyncio.shield(releasing)
@@ -80,7 +80,7 @@ class Gate:
                 await pass_on(message)
 
         try:
-            await self._app(scope, receive, send_or_hold)
+            await self._app(scope, receive, send_or_keep)
         except Exception:
             # Some routes raise when their request is aborted, as a refused one is.
             if exchange.retry_after_s is None:

@@ -27,16 +27,20 @@ def stamp(params: Any, has_tenants: bool) -> None:
 
 
 class Reader:
-    def __init__(self, app: ASGIApp, tenant_header: str | None, faults: Faults) -> None:
+    def __init__(
+        self, app: ASGIApp, tenant_header: str | None, reads_bodies: bool, faults: Faults
+    ) -> None:
         self._app = app
         self._tenant_header = tenant_header
+        self._reads_bodies = reads_bodies
         self._faults = faults
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "websocket" and scope.get("method") != "POST":
             return await self._app(scope, receive, send)
         headers, unread = Headers(scope=scope), deque[Message]()
-        if scope["type"] == "http" and "json" in headers.get("content-type", "").lower():
+        is_json = scope["type"] == "http" and "json" in headers.get("content-type", "").lower()
+        if is_json and self._reads_bodies:
             while not unread or unread[-1].get("more_body"):
                 unread.append(await receive())
 

@@ -7,6 +7,7 @@ import pytest
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.testclient import TestClient
 from starlette.testclient import WebSocketDenialResponse
+from vllm._prefill.guard.api import front_end
 from vllm.entrypoints.serve import register_vllm_serve_api_routers
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
@@ -141,3 +142,16 @@ def test_vllm_never_prints_a_tenant():
     params = SamplingParams(extra_args={"tenant": "a key", "a": 1})
     assert "extra_args={'tenant': '(hidden)', 'a': 1}" in f"{params}"
     assert params.extra_args["tenant"] == "a key"
+
+
+@pytest.mark.parametrize(
+    ("knobs", "is_read"),
+    [({}, False), ({"prefill_policy": "adaptive"}, True), ({"record_trace": "/traces"}, True)],
+)
+def test_a_body_is_buffered_only_if_something_of_ours_is_on(knobs, is_read):
+    app = FastAPI()
+    app.state.args = SimpleNamespace(**{"prefill_policy": "slots"} | knobs)
+    front_end.install_reader(app)
+    app.post("/generate")(lambda: None)
+    response = TestClient(app).post("/generate", json={"vllm_xargs": {"target_ttft_ms": -1}})
+    assert response.status_code == (400 if is_read else 200)

@@ -166,7 +166,7 @@ def test_an_idle_engine_is_woken_and_reports_the_change(live):
         ("trial_minutes: 10\n", "needs a folder to record in"),
         ("max_num_batched_tokens: 8K\n", "above 4096, which needs a restart"),
         ("max_num_batched_tokens: 8\nmax_num_seqs: 20\n", "below 20"),
-        ("shed_late: on\n", "needs a --target-ttft-ms"),
+        ("shed_late: on\n", "needs --target-ttft-ms"),
         ("format: 2\n", "sets format to '2'"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -227,7 +227,7 @@ def test_another_policy_cannot_drop_tenants_or_shedding(live, log, change, flag,
     server.change(change)
     server.step()
     assert in_force(server) == "adaptive"
-    assert f"{flag} needs --prefill-policy adaptive. Nothing has changed." in log.text
+    assert f"{flag} needs the adaptive policy" in log.text and "Nothing has changed" in log.text
 
 
 def test_a_profile_that_turns_shedding_off_may_change_the_policy(live):

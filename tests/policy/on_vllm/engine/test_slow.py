@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import prometheus_client as client
 import pytest
-from vllm._prefill.series import PolicyMetrics
+from vllm._prefill.api.metrics import PolicyMetrics
 
 from patcher.lab.workload.recording import as_trace
 from patcher.lab.workload.recording_files import load_recording
@@ -86,9 +86,9 @@ def test_a_slow_answer_is_logged_too(log):
 
 def test_a_server_with_nothing_of_ours_notes_nothing(log):
     server = Server(stats=True)
-    request = server.submit("a", 20_000, **HURRIED)
+    server.submit("a", 20_000, **HURRIED)
     server.run()
-    assert not (slow_lines(log) or server.guard.take_metrics() or hasattr(request, "prefill_spent"))
+    assert not (slow_lines(log) or server.guard.take_metrics() or server.guard.timelines)
 
 
 @pytest.mark.parametrize("has_header", [True, False])

@@ -102,7 +102,7 @@ def test_an_idle_stretch_is_no_progress_and_the_model_outlives_a_switch(tmp_path
     serve(server, 64)
     assert 0 < before < server.guard.take_metrics()["trial_progress"] < before + 0.15
     until_the_policys_turn(server)
-    assert server.policy.planner._model is model and model.largest_prefill
+    assert server.policy.planner.model is model and model.largest_prefill
 
 
 def test_engines_with_one_folder_take_the_slowest_ones_blocks(tmp_path):

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 from torch import distributed
+from vllm._prefill.features.lock_step import LockStep
 from vllm.v1.engine import core
 
 from benchmarks.quality.regret.bound import beside_stock, shares_of_bound, times_of
@@ -55,7 +56,7 @@ def test_before_ranks_share_state_a_profile_falls_back_and_a_flag_is_refused(rel
 def test_other_servers_have_none_of_it(newest):
     for server in (Server(**ADAPTIVE), Server(**ADAPTIVE, data_parallel_size=2), Server(**TWO)):
         assert server.scheduler.collect_dp_state() is None
-        assert not (server.policy and hasattr(server.policy.planner, "notes"))
+        assert not (server.policy and LockStep in map(type, server.policy.planner.features))
 
 
 def test_a_rank_does_not_learn_a_neighbours_chunk_as_its_own_cost(newest, mode):
@@ -67,7 +68,7 @@ def test_a_rank_does_not_learn_a_neighbours_chunk_as_its_own_cost(newest, mode):
     assert max(decode.gaps_s) > 0.05
     work = importlib.import_module("vllm._prefill.adaptive.step_time")
     alone = work.Work(work.Decodes(1, 1200, 1200, 1))
-    learned_s = ranks.engines[0].policy.planner._model.predict(alone)
+    learned_s = ranks.engines[0].policy.planner.model.predict(alone)
     assert learned_s == pytest.approx(REFERENCE.cost.step_seconds([1], [1200]), rel=0.15)
 
 
@@ -77,8 +78,8 @@ def test_a_prefill_fills_a_step_that_another_rank_has_made_long(newest):
 
     def step_s(neighbour_needs_s):
         ours.step()
-        planner = neighbour.policy.planner
-        planner.notes = planner.notes._replace(needs_s=neighbour_needs_s)
+        rank = neighbour.policy.planner.feature(LockStep)
+        rank.notes = rank.notes._replace(needs_s=neighbour_needs_s)
         rows = [rank.scheduler.collect_dp_state() for rank in ranks]
         ours.scheduler.update_dp_state(rows, all_idle=False)
         return ours.durations[-1]
@@ -181,7 +182,7 @@ def meet(servers):
 @pytest.mark.parametrize(
     "others", [{"enable_prefill_hold": True}, {"prefill_schedule_interval": 2}]
 )
-@pytest.mark.parametrize("fault", ["plan", "compare_notes", "notes", "stock from the start"])
+@pytest.mark.parametrize("fault", ["before_plan", "compare_notes", "notes", "stock from the start"])
 def test_a_rank_that_falls_back_hangs_nobody(newest, fault, others):
     sound, arguments = Server(**ADAPTIVE, **TWO), TWO | others
     if fault == "stock from the start":
@@ -190,10 +191,12 @@ def test_a_rank_that_falls_back_hangs_nobody(newest, fault, others):
         other = Server(**ADAPTIVE, **arguments)
         other.guard.faults.is_strict = False
         if fault == "notes":
-            other.policy.planner.on_scheduled = mock.Mock()
-            other.policy.planner.notes = SimpleNamespace(numbers=lambda: [1.0])
+            other.policy.planner.feature(LockStep).on_scheduled = mock.Mock()
+            other.policy.planner.feature(LockStep).notes = SimpleNamespace(numbers=lambda: [1.0])
         else:
-            setattr(other.policy.planner, fault, mock.Mock(side_effect=RuntimeError))
+            setattr(
+                other.policy.planner.feature(LockStep), fault, mock.Mock(side_effect=RuntimeError)
+            )
     sound.submit("a", 6000, 3)
     other.submit("b", 6000, 5)
     first, second = meet([sound, other])

@@ -5,7 +5,8 @@ from statistics import median
 from unittest.mock import Mock
 
 import pytest
-from vllm._prefill.features import session_room as sessions
+from vllm._prefill.features import session_room
+from vllm._prefill.features.sessions import Sessions
 from vllm._prefill.verdict import retry_after_s
 
 from benchmarks.quality.regret.bound import beside_stock
@@ -35,7 +36,7 @@ def with_two_sessions(wait_s=30, lengths=(20_000, 20_000), pauses=(2, 2, 2), **a
 
 
 def sessions_of(server):
-    return server.policy.planner._sessions
+    return server.policy.planner.feature(Sessions).room
 
 
 def test_a_cold_prompt_waits_while_sessions_come_back_and_a_small_one_does_not(mode):
@@ -96,12 +97,12 @@ def test_when_sessions_outgrow_the_room_the_larger_one_leaves(session, length, i
 @pytest.mark.parametrize(("tier", "outlasts"), [({}, False), ({"kv_offloading_size": 64}, True)])
 def test_room_in_the_host_tier_is_kept_for_longer_pauses(tier, outlasts):
     server = with_two_sessions(pauses=(2, 2, 2, 30, 2), **tier)
-    assert (sessions_of(server).hold_s > 30) == outlasts
+    assert (sessions_of(server).keep_s > 30) == outlasts
 
 
 def test_the_hold_follows_the_pauses_without_being_chosen_anew_at_each_return(monkeypatch):
-    choose = Mock(wraps=sessions._worth_waiting_s)
-    monkeypatch.setattr(sessions, "_worth_waiting_s", choose)
+    choose = Mock(wraps=session_room._best_keep_s)
+    monkeypatch.setattr(session_room, "_best_keep_s", choose)
     pauses = [2] * 128 + [8] * 128
     server = with_two_sessions(lengths=(3000,), pauses=pauses[:1])
     for pause_s in pauses:
@@ -109,7 +110,7 @@ def test_the_hold_follows_the_pauses_without_being_chosen_anew_at_each_return(mo
         server.run()
         server.step()
         server.now += pause_s
-    assert 8 < sessions_of(server).hold_s < 11
+    assert 8 < sessions_of(server).keep_s < 11
     assert choose.call_count < len(pauses) / 4
 
 
@@ -155,7 +156,7 @@ def test_the_host_tier_counts_as_room():
 
 
 def test_what_is_remembered_of_sessions_is_bounded(monkeypatch):
-    monkeypatch.setattr(sessions, "_MOST_REMEMBERED", 8)
+    monkeypatch.setattr(session_room, "_MOST_REMEMBERED", 8)
     server = Server(DENSE, 16384, **adaptive(), max_cold_wait_s=30)
     for number in range(40):
         server.submit(str(number), 600, output=2)
@@ -163,7 +164,7 @@ def test_what_is_remembered_of_sessions_is_bounded(monkeypatch):
     server.step()
     known = sessions_of(server)
     assert (len(known._by_mark), len(known._unfinished)) == (8, 0)
-    assert len(known._spoken_for) <= 8
+    assert len(known._reserved) <= 8
 
 
 def test_a_prompt_is_ranked_by_the_work_left_after_the_host_tiers_hit():

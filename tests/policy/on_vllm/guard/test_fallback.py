@@ -9,6 +9,7 @@ import pytest
 from vllm._prefill.engine.live_file import LiveFile
 from vllm._prefill.guard.faults import MARK
 from vllm._prefill.guard.stall import Stalled
+from vllm._prefill.step.step import Step
 
 from tests.policy.on_vllm.harness import Server, adaptive
 from tests.policy.on_vllm.search import scenarios
@@ -94,7 +95,7 @@ def test_an_exception_at_any_line_costs_no_request_and_no_block(pytestconfig, tm
             )
     print(f"{causes.total()} exceptions at {len(lines)} lines: {dict(causes)}, {dict(kinds)}")
     assert len(+kinds) == 5, kinds
-    assert {"policy", "recorder", "metrics", "live_profile"} <= causes.keys()
+    assert {"policy", "recorder", "metrics", "timing", "live_profile"} <= causes.keys()
 
 
 def busy(**arguments):
@@ -127,18 +128,18 @@ def test_the_log_and_the_metrics_say_what_happened(log, mode):
 
 
 @pytest.mark.parametrize("tokens", [0, -1, 2.5, 10**9])
-def test_a_size_that_vllm_would_die_of_is_a_failure_too(tokens):
+def test_a_size_that_vllm_would_die_of_is_a_failure_too(tokens, monkeypatch):
     server, reported = busy(**adaptive())
-    server.policy.first_chunk = lambda *_: tokens
+    monkeypatch.setattr(Step, "first_chunk", lambda *_: tokens)
     assert_all_served(server)
     assert fallbacks(reported) == {"policy": 1}
 
 
 STALLS = {
-    "plans nothing": lambda policy: setattr(policy.planner, "plan", lambda *_: None),
-    "turns down its own offers": lambda policy: setattr(policy, "admits", lambda *_: False),
-    "starves what it admitted": lambda policy: setattr(policy, "running_chunk", lambda *_: 0),
-    "loses its queue": lambda policy: [lane.clear() for lane in policy.queue.lanes],
+    "plans nothing": lambda policy, put: put(policy.planner, "plan", lambda *_: None),
+    "turns down its own offers": lambda _, put: put(Step, "admits", lambda *_: False),
+    "starves what it admitted": lambda _, put: put(Step, "running_chunk", lambda *_: 0),
+    "loses its queue": lambda policy, _: [lane.clear() for lane in policy.queue.lanes],
 }
 
 
@@ -154,10 +155,10 @@ def with_idle_steps_taking_time(server):
 
 
 @pytest.mark.parametrize("sabotage", STALLS.values(), ids=STALLS)
-def test_a_stall_ends_within_seconds(sabotage, policy, mode):
+def test_a_stall_ends_within_seconds(sabotage, policy, mode, monkeypatch):
     server, reported = busy(**policy, **mode)
     with_idle_steps_taking_time(server)
-    sabotage(server.policy)
+    sabotage(server.policy, monkeypatch.setattr)
     assert_all_served(server)
     assert sum(fallbacks(reported).values()) == 1
     assert fallbacks(reported) == {"stall": 1} or sabotage is STALLS["loses its queue"]
@@ -180,7 +181,7 @@ def test_in_tests_and_the_simulator_a_fallback_is_a_failure():
     server = Server(**adaptive())
     with_idle_steps_taking_time(server)
     server.submit("a", 100)
-    STALLS["plans nothing"](server.policy)
+    STALLS["plans nothing"](server.policy, setattr)
     with pytest.raises(Stalled):
         server.run()
 

@@ -7,10 +7,10 @@ is judged wherever it holds for any estimate within `ERROR` of the truth.
 import math
 from itertools import permutations
 
+from .due_times import DueTimes
 from .referee import Referee
 from .scenarios import LEAST_TARGET_MS
 from .search import excuse
-from .turns import Turns
 
 # How far the policy's learned times may be from the true ones.
 ERROR = 1.5
@@ -24,7 +24,7 @@ class AdaptiveReferee(Referee):
     def __init__(self, scenario, server, tally):
         super().__init__(scenario, server, tally, "adaptive")
         self.least_chunk = self.block if scenario.shape.hybrid else LEAST_CHUNK
-        self.turns = Turns(scenario, self.step)
+        self.due_times = DueTimes(scenario, self.step)
         self.prefill_sizes = []
         self.steps_alone = 0
         # Steps that overlap are timed together.
@@ -32,10 +32,9 @@ class AdaptiveReferee(Referee):
 
     def check_policy(self):
         step = self.step
-        self.turns.note_arrivals()
-        self.grown = any(
-            name.startswith("grown_steps/") for name in self.server.policy.take_metrics()
-        )
+        self.due_times.note_arrivals()
+        counted = self.server.policy.take_metrics()
+        self.growth = next((n.split("/")[1] for n in counted if n.startswith("grown_steps/")), None)
         if step.prompts and not step.throttled:
             self.check_order()
             self.check_overdue_room()
@@ -78,9 +77,9 @@ class AdaptiveReferee(Referee):
             return None
         if self.is_flex(request) and self.scenario.cold_wait_s:
             return None  # flex work is promised no wait
-        if self.turns.is_overdue_on_arrival_of(request, other):
+        if self.due_times.is_overdue_on_arrival_of(request, other):
             return "overdue: passed"
-        return self.turns.goes_first(request, other) and "order: least work"
+        return self.due_times.goes_first(request, other) and "order: least work"
 
     def check_overdue_room(self):
         """Those that pass it leave it room to start once the earlier requests have ended."""
@@ -101,26 +100,28 @@ class AdaptiveReferee(Referee):
             self.require(step.chunks, "use: prefills did not advance", *self.upsets)
         elif step.admitted or any(map(self.could_start, step.waiting)):
             self.require(step.chunks, "use: a prompt that fits was left waiting", *self.upsets)
-        if self.dense and partial and step.idle >= LEAST_CHUNK:
-            self.require(
-                step.seconds >= self.shortest_step_s() / ERROR,
-                "use: budget and time both idled",
-                *self.upsets,
-                self.decodes_were_seldom_alone,
-                self.no_larger_step_was_timed,
-            )
+        if self.dense and partial and step.idle >= LEAST_CHUNK and self.knows_larger_steps():
+            is_used = step.seconds >= self.shortest_step_s() / ERROR
+            self.require(is_used, "use: budget and time both idled", *self.upsets)
+
+    def knows_larger_steps(self):
+        """Has timed some, and with no target the decodes alone too, by which a step is sized."""
+        tokens, _ = self.size()
+        larger = sum(timed > tokens for timed, _ in self.timed_sizes())
+        knows_decodes = self.scenario.target_ms or self.steps_alone >= 8 * STEPS_TO_LEARN
+        return knows_decodes and larger >= self.steps_to_learn
 
     def check_target(self):
+        """A step keeps the target, or the policy counts a reason that is true."""
         step = self.step
-        if step.chunks and (target_s := self.target_s()) < math.inf:
-            self.require(
-                step.seconds <= STRETCH * target_s or self.size()[0] <= self.least_chunk,
-                "target: missed",
-                self.keeping_it_cost_too_much_and_counted,
-                self.it_gave_way_and_counted,
-                self.its_size_was_new,
-                self.the_learned_time_was_a_little_off,
-            )
+        if not step.chunks or (target_s := self.target_s()) == math.inf:
+            return
+        is_kept = step.seconds <= STRETCH * target_s or self.size()[0] <= self.least_chunk
+        misjudged = self.its_size_was_new, self.the_learned_time_was_a_little_off
+        self.require(is_kept or self.growth, "target: missed", *misjudged)
+        is_true = {"kv_room": self.kv_room_is_short}.get(self.growth, self.keeping_it_is_costly)
+        has_cause = is_kept or not self.growth or is_true()
+        self.require(has_cause, "target: gave way for nothing", *misjudged)
 
     def check_size(self):
         """With no target, a step ends where a larger one would do little more for its time."""
@@ -129,15 +130,11 @@ class AdaptiveReferee(Referee):
             alone_s = self.seconds_with(0)
             fixed_s = alone_s - self.scenario.cost.weight_read_ms / 1000
             most_s = max(FREE_STEPS * alone_s, fixed_s / (1 - 1 / FOR_SMALL_STEPS))
-            self.require(
-                step.seconds <= ERROR**2 * most_s or self.size()[0] <= self.least_chunk,
-                "size: larger than pays",
-                self.its_size_was_new,
-                self.kv_room_was_short,
-            )
+            pays = step.seconds <= ERROR**2 * most_s or self.size()[0] <= self.least_chunk
+            is_right = pays or self.kv_room_is_short()
+            self.require(is_right, "size: larger than pays", self.its_size_was_new)
 
-    @excuse(cap=0.6)
-    def keeping_it_cost_too_much_and_counted(self):
+    def keeping_it_is_costly(self):
         """By the true times, even with every prompt in hand counted as waiting."""
         step, target_s = self.step, self.target_s() / self.scenario.stages
         decodes, everyone = len(step.decodes), len(step.decodes) + len(step.prompts)
@@ -153,23 +150,13 @@ class AdaptiveReferee(Referee):
         kept = [cost(n) for n in sizes if self.seconds_with(n) <= target_s]
         is_wasteful = true.step_overhead_ms / 1000 > LEAST_OVERHEAD * target_s / ERROR
         is_costly = min(kept, default=math.inf) > min(map(cost, sizes)) * 1.05
-        return self.grown and (is_costly or is_wasteful)
+        return is_costly or is_wasteful
 
     @excuse(cap=0.005)
     def the_learned_time_was_a_little_off(self):
         return self.step.seconds <= ERROR * self.target_s()
 
-    @excuse(cap=0.05)
-    def it_gave_way_and_counted(self):
-        return self.grown
-
-    @excuse(cap=0.15)
-    def decodes_were_seldom_alone(self):
-        """Their own time, by which a step is sized, is then a guess."""
-        return not self.scenario.target_ms and self.steps_alone < 8 * STEPS_TO_LEARN
-
-    @excuse(cap=0.05)
-    def kv_room_was_short(self):
+    def kv_room_is_short(self):
         """The decodes could grow into the blocks that the prompts still need."""
         running = self.scheduler.running
         to_come = sum(r.num_prompt_tokens + r.max_tokens - r.num_computed_tokens for r in running)
@@ -192,11 +179,6 @@ class AdaptiveReferee(Referee):
         tokens, pairs = self.size()
         alike = [t >= tokens / ERROR and p >= pairs / ERROR for t, p in self.timed_sizes()]
         return sum(alike) < self.steps_to_learn
-
-    @excuse(cap=0.02)
-    def no_larger_step_was_timed(self):
-        tokens, _ = self.size()
-        return sum(timed > tokens for timed, _ in self.timed_sizes()) < self.steps_to_learn
 
     def size(self):
         """The step's prompt tokens, and the pairs that their attention computes."""
@@ -245,7 +227,7 @@ class AdaptiveReferee(Referee):
             getattr(request, "num_stale_output_tokens", 0)
             or request in too_large
             or len(too_large) > MOST_BLOCKED
-            or any(map(self.turns.may_be_overdue, too_large))
+            or any(map(self.due_times.may_be_overdue, too_large))
         )
 
     def fits(self, request):

@@ -10,6 +10,7 @@ from .graph_referee import GraphReferee
 from .playback import Playback
 from .referee import Referee
 from .slots_referee import SlotsReferee
+from .tenant_referee import TenantReferee
 
 
 def slots_rules(scenario, tally):
@@ -47,8 +48,7 @@ def video_rules(scenario, tally):
 
 
 def tenant_rules(scenario, tally):
-    """The usual order holds only within a tenant."""
-    Referee(scenario, scenario.server(**scenario.knobs("adaptive")), tally, "adaptive").judge()
+    TenantReferee(scenario, scenario.server(**scenario.knobs("adaptive")), tally).judge()
 
 
 def holding_rules(scenario, tally):

@@ -61,8 +61,12 @@ class Referee:
         """A policy's own rules."""
 
     def check_decodes(self):
-        if self.step.due:
-            self.require(not self.unserved(), "decodes first", self.the_blocks_ran_out_before_them)
+        """Where blocks run out, vLLM preempts from the end of its list, or stops there."""
+        step = self.step
+        places = [place for place, r in enumerate(step.was_running) if r in step.refused]
+        beyond_the_blocks = {*step.preempted, *step.was_running[places[-1] :]} if places else set()
+        if step.due:
+            self.require(self.unserved() <= beyond_the_blocks, "decodes first")
 
     def check_preemptions(self):
         step = self.step
@@ -76,7 +80,10 @@ class Referee:
                 self.require(self.scenario.shed_late, "refused: without the setting")
                 self.require(request not in self.step.arrived_s, "refused: after it was accepted")
                 was_idle = request.request_id in self.server.found_it_idle
-                self.require(not was_idle, "refused: by an idle server")
+                # Paused sessions keep their room on an idle server too.
+                self.require(
+                    not was_idle or self.scenario.cold_wait_s, "refused: by an idle server"
+                )
 
     def check_holding(self):
         """The reason is what the operator is told. `check_progress` does not take its word."""
@@ -93,14 +100,20 @@ class Referee:
                 step.tokens or any(r.status.name == "WAITING_FOR_REMOTE_KVS" for r in step.waiting),
                 "progress: a step was empty",
                 self.a_running_request_found_no_block,
-                self.the_connector_put_one_off,
-                self.the_encoder_had_no_room,
-                self.an_aborted_load_held_its_blocks,
+                self.vllm_put_one_off,
             )
 
     def check_alignment(self):
+        """vLLM itself ends a chunk before an image that the encoder has no room for."""
         if self.scenario.shape.hybrid and self.step.chunks:
-            self.require(not self.split(), "blocks: one was split", self.vllm_cut_before_an_image)
+            inside = [
+                request
+                for request in self.split()
+                if all(
+                    request.num_computed_tokens != at for _, at, _ in self.arrival(request).images
+                )
+            ]
+            self.require(not inside, "blocks: one was split")
 
     def check_shared_prefixes(self):
         step = self.step
@@ -115,12 +128,12 @@ class Referee:
                     self.require(step.starts[request] >= readable, "prefix: computed twice")
 
     def check_room(self):
-        if self.dense and self.step.admitted:
-            self.require(
-                self.blocks_owed() <= self.server.free_blocks(),
-                "room: admitted without it",
-                self.the_decodes_took_it,
-            )
+        """Of the blocks that were free as the step began. Its decodes may take some of them."""
+        step = self.step
+        if self.dense and step.admitted:
+            taken = sum(step.blocks_taken.get(request, 0) for request in step.decodes)
+            has_room = self.blocks_owed() <= self.server.free_blocks() + taken
+            self.require(has_room, "room: admitted without it")
 
     def check_the_end(self):
         for name, request in self.server.requests.items():
@@ -138,13 +151,6 @@ class Referee:
         memory = memory_of(self.scheduler.prefill_policy, self.server.guard)
         kept = [found for found in memory if isinstance(found, Request)]
         self.require(not kept, "leak: the policy keeps a request")
-
-    @excuse(cap=0.005)
-    def the_blocks_ran_out_before_them(self):
-        """vLLM then preempts from the end of its list, or stops where it stands."""
-        step = self.step
-        places = [place for place, r in enumerate(step.was_running) if r in step.refused]
-        return places and self.unserved() <= {*step.preempted, *step.was_running[places[-1] :]}
 
     @excuse(cap=0.01)
     def a_running_request_found_no_block(self):
@@ -164,29 +170,11 @@ class Referee:
         )
 
     @excuse(cap=0.02)
-    def the_connector_put_one_off(self):
-        return self.step.put_off
-
-    @excuse(cap=0.02)
-    def an_aborted_load_held_its_blocks(self):
-        return self.step.lingering and self.vllm_refused_an_admission()
-
-    @excuse(cap=0.02)
-    def the_encoder_had_no_room(self):
-        return self.step.stopped_at_an_image
-
-    @excuse(cap=0.01)
-    def the_decodes_took_it(self):
-        taken = sum(self.step.blocks_taken.get(request, 0) for request in self.step.decodes)
-        return self.blocks_owed() <= self.server.free_blocks() + taken
-
-    @excuse(cap=0.05)
-    def vllm_cut_before_an_image(self):
-        """The encoder has no room for it yet."""
-        return all(
-            any(request.num_computed_tokens == at for _, at, _ in self.arrival(request).images)
-            for request in self.split()
-        )
+    def vllm_put_one_off(self):
+        """For a connector's answer, the encoder cache, or the blocks of an aborted load."""
+        step = self.step
+        awaits_blocks = step.lingering and self.vllm_refused_an_admission()
+        return step.put_off or step.stopped_at_an_image or awaits_blocks
 
     def unserved(self):
         """Flex decodes may sit a step out for others, and lower ranks may be preempted."""

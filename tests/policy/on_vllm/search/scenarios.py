@@ -271,6 +271,25 @@ def with_tenants(rng):
     )
 
 
+def with_tenants_backlogs(rng):
+    """Each sends all of its work at once, in prompts of its own usual length."""
+    arrivals = []
+    for tenant in rng.choice(["ab", "abc"]):
+        usual = rng.choice([300, 600, 1000])
+        lengths = (rng.randint(usual // 2, usual) for _ in range(25_000 // usual))
+        arrivals += [Arrival(length, rng.choice([1, 3]), tenant=tenant) for length in lengths]
+    return Scenario(
+        ModelShape(1024, 100_000, block_size=128),
+        budget=2048,
+        seqs=rng.choice([8, 64]),
+        arrivals=tuple(arrivals),
+        target_ms=None,
+        slowdown=30,
+        overlapped=rng.random() < 0.5,
+        tenant_weights=rng.choice(["a=1", "a=3", "a=0.5,b=2"]),
+    )
+
+
 def with_a_flood(rng):
     """Short prompts keep the cache, or the steps, from a long one for as long as it lets them."""
     scenario = crowded(rng)

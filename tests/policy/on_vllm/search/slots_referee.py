@@ -1,4 +1,4 @@
-"""The rules of `slots`: its limits, its order, even shares, and turns at whole blocks."""
+"""The rules of `slots`: its limits, its order, even shares, and the rotation of whole blocks."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ class SlotsReferee(Referee):
         super().__init__(scenario, server, tally, "slots")
         self.threshold = scenario.threshold or int(0.04 * scenario.shape.max_model_len)
         self.long = {}
-        self.turns_missed = Counter()
+        self.steps_missed = Counter()
         # Where a prompt leaves one that was cached when it started.
         self.junctions = {}
 
@@ -32,7 +32,7 @@ class SlotsReferee(Referee):
         long_holders = sum(self.long[request] for request in holders)
         self.require(long_holders <= self.scenario.long_slots, "limits: over L")
         if self.scenario.shape.hybrid:
-            self.check_turns()
+            self.check_rotation()
         else:
             self.check_order()
             self.check_shares()
@@ -57,30 +57,32 @@ class SlotsReferee(Referee):
         step = self.step
         if step.throttled or not step.partial:
             return
-        self.require(step.idle == 0, "shares: budget idled", *self.upsets, self.no_drafts_came)
+        # vLLM may pad a prompt of one token to a speculative window, so that much is set aside.
+        for_drafts = self.scheduler.num_spec_tokens * sum(
+            step.chunks[r] == 1 for r in step.admitted
+        )
+        self.require(step.idle <= for_drafts, "shares: budget idled", *self.upsets)
         if len(step.partial) > 1 and all(request in step.partial for request in step.chunks):
             shares = [step.chunks.get(request, 0) for request in step.partial]
             self.require(max(shares) - min(shares) <= 1, "shares: uneven", *self.upsets)
 
-    def check_turns(self):
+    def check_rotation(self):
         step = self.step
         for request in step.chunks:
-            self.turns_missed[request] = 0
+            self.steps_missed[request] = 0
         if step.throttled:
             return
-        if self.hungry():
+        if not (step.cut_at_junction or all(map(self.stopped_at_a_shared_prefix, self.hungry()))):
             self.require(
                 step.idle < self.block,
-                "turns: a block idled",
+                "rotation: a block idled",
                 self.a_running_request_found_no_block,
                 self.vllm_refused_an_admission,
-                self.vllm_cut_at_a_junction,
-                self.each_stopped_at_a_shared_prefix,
             )
         had_a_block = step.idle + sum(step.chunks.values()) >= self.block
         for request in step.partial:
-            self.turns_missed[request] += had_a_block and request not in step.chunks
-            self.require(self.turns_missed[request] <= 2 * self.scenario.slots, "turns: missed")
+            self.steps_missed[request] += had_a_block and request not in step.chunks
+            self.require(self.steps_missed[request] <= 2 * self.scenario.slots, "rotation: missed")
 
     def hungry(self):
         """vLLM ends a chunk at the last block that can be read back, one sooner with a drafter."""
@@ -96,23 +98,9 @@ class SlotsReferee(Referee):
             for r in step.waiting
         )
 
-    @excuse(cap=0.02)
-    def no_drafts_came(self):
-        """vLLM may pad a prompt of one token to a speculative window, so that much is set aside."""
-        unpadded = sum(self.step.chunks[request] == 1 for request in self.step.admitted)
-        return self.step.idle <= unpadded * self.scheduler.num_spec_tokens
-
-    @excuse(cap=0.04)
-    def vllm_cut_at_a_junction(self):
-        return self.step.cut_at_junction
-
-    @excuse(cap=0.02)
-    def each_stopped_at_a_shared_prefix(self):
+    def stopped_at_a_shared_prefix(self, request):
         """Recurrent state can be shared only from where a chunk ended."""
-        return all(
-            request in self.step.chunks and request.num_computed_tokens in self.stops(request)
-            for request in self.hungry()
-        )
+        return request in self.step.chunks and request.num_computed_tokens in self.stops(request)
 
     def stops(self, request):
         others = self.server.requests.values()

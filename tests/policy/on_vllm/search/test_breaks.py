@@ -6,16 +6,14 @@ import itertools
 import pytest
 from vllm._prefill import slots
 from vllm._prefill.adaptive import order, planner
-from vllm._prefill.features import classes as shares
-from vllm._prefill.features import holding
+from vllm._prefill.features import classes, sessions, shedding, tenants
 from vllm._prefill.guard.policy import GuardedPolicy
-from vllm._prefill.step import admission, policy, stats
-from vllm._prefill.step import step as plan
+from vllm._prefill.step import admission, policy, stats, step
 from vllm._prefill.vllm_view import room
 
 from patcher.lab.engine.shape import ModelShape
 
-from .properties import adaptive_rules, holding_rules, live_rules, slots_rules
+from .properties import adaptive_rules, holding_rules, live_rules, slots_rules, tenant_rules
 from .scenarios import (
     Arrival,
     Scenario,
@@ -27,6 +25,7 @@ from .scenarios import (
     with_classes,
     with_holding,
     with_live_changes,
+    with_tenants_backlogs,
 )
 from .search import search
 
@@ -64,7 +63,7 @@ def first_takes_all(_):
     return lambda self, batch, admission, sharing: self._top_up(batch, sharing)
 
 
-def no_turns(_):
+def no_rotation(_):
     def round_down_and_stop(self, batch, chunks):
         if any(chunk.num_new_tokens for chunk in batch.chunks):
             batch.budget = 0
@@ -73,7 +72,7 @@ def no_turns(_):
 
 
 def no_priorities(rank):
-    return lambda self, request: (rank(self, request)[0], 0)
+    return lambda *given: (rank(*given)[0], 0)
 
 
 def first_come(_):
@@ -86,8 +85,8 @@ def never_ages(_):
 
 def longer_by(factor):
     def sabotage(size):
-        return lambda model, chunk, budget, work, limit: size(
-            model, chunk, budget, work, limit._replace(seconds=factor * limit.seconds)
+        return lambda model, chunk, budget, work, limit, waiters: size(
+            model, chunk, budget, work, limit._replace(seconds=factor * limit.seconds), waiters
         )
 
     return sabotage
@@ -102,15 +101,15 @@ def always_gives_way(limit_for):
 
 
 def keeps_every_record(record):
-    def keep(self, step):
-        vars(self).setdefault("records", []).append(step)
-        record(self, step)
+    def keep(self, done):
+        vars(self).setdefault("records", []).append(done)
+        record(self, done)
 
     return keep
 
 
 def flex_first(rank):
-    return lambda self, request: (-rank(self, request)[0], rank(self, request)[1])
+    return lambda *given: (-rank(*given)[0], rank(*given)[1])
 
 
 def preempts_anyone(_):
@@ -137,33 +136,37 @@ HYBRID = (slots_rules, where(crowded, lambda s: s.shape.hybrid))
 TIGHT = (adaptive_rules, with_one_that_cannot_fit)
 HOLDING, CLASSES = (holding_rules, with_holding), (adaptive_rules, with_classes)
 LIVE = (live_rules, with_live_changes)
+TENANTS = (tenant_rules, with_tenants_backlogs)
+SHEDDING = (adaptive_rules, where(with_classes, lambda s: s.shed_late))
 STARVING = (adaptive_rules, with_a_flood)
 UNTARGETED = (adaptive_rules, timed_without_a_target)
 BREAKS = [
-    ("decodes first", SLOTS, plan, "prefill_budget", whole_budget),
-    ("decodes first", DRAFTS, plan, "prefill_budget", no_room_for_drafts),
+    ("decodes first", SLOTS, step, "prefill_budget", whole_budget),
+    ("decodes first", DRAFTS, step, "prefill_budget", no_room_for_drafts),
     ("limits", SLOTS, slots.Slots, "__init__", one_more_slot),
     ("order: not first come", SLOTS, slots, "first_come", newest_first),
     ("shares", SLOTS, slots.Slots, "_share_evenly", first_takes_all),
-    ("turns: a block idled", HYBRID, slots.Slots, "_take_turns", no_turns),
-    ("prefix", SLOTS, admission.Admission, "_prefix_hold", returns(None)),
+    ("rotation: a block idled", HYBRID, slots.Slots, "_rotate", no_rotation),
+    ("prefix", SLOTS, admission.Admission, "_prefix_deferral", returns(None)),
     ("room", SLOTS, room.Room, "try_reserve", returns(True)),
     ("leak", SLOTS, stats.Stats, "record", keeps_every_record),
-    ("order: priority", ADAPTIVE, planner.Adaptive, "_rank", no_priorities),
-    ("order: least work", TIMED, order, "turn", first_come),
+    ("order: priority", ADAPTIVE, classes.Classes, "rank", no_priorities),
+    ("order: least work", TIMED, order, "due", first_come),
     ("use: a prompt that fits", TIGHT, planner.Adaptive, "lets_smaller_pass", becomes(False)),
     ("use: budget and time", TIMED, planner, "size_chunk", longer_by(0.5)),
     ("use: budget and time", UNTARGETED, planner, "size_chunk", longer_by(0.5)),
     ("target", TIMED, planner, "size_chunk", longer_by(2)),
     ("cap: the_learned", TIMED, planner, "size_chunk", longer_by(1.2)),
-    ("cap: it_gave_way", TIMED, planner, "step_limit", always_gives_way),
+    ("target: gave way", TIMED, planner, "step_limit", always_gives_way),
     ("size", UNTARGETED, planner, "size_chunk", longer_by(4)),
-    ("overdue: passed", STARVING, order, "turn", never_ages),
+    ("overdue: passed", STARVING, order, "due", never_ages),
     ("overdue: its room", STARVING, room.Room, "keep_for", returns(True)),
-    ("held", HOLDING, holding.WithSessions, "_is_due", returns(False)),
-    ("order: flex last", CLASSES, shares.WithShares, "_rank", flex_first),
-    ("preempted", CLASSES, shares.WithShares, "_to_preempt", preempts_anyone),
+    ("held", HOLDING, sessions.Sessions, "_wait_is_over", returns(False)),
+    ("order: flex last", CLASSES, classes.Classes, "rank", flex_first),
+    ("preempted", CLASSES, classes.Classes, "to_preempt", preempts_anyone),
     ("refused", CLASSES, policy.PrefillPolicy, "refusal", returns(1.0)),
+    ("shares: not by weight", TENANTS, tenants.Tenants, "_weight", returns(1.0)),
+    ("refused: by an idle", SHEDDING, shedding.Shedding, "refusal", returns(1.0)),
     ("stalled", LIVE, GuardedPolicy, "hand_back", drops_the_queue),
 ]
 

@@ -46,6 +46,7 @@ def seeds(pytestconfig):
         (properties.adaptive_rules, scenarios.with_classes, 20),
         (properties.adaptive_rules, scenarios.timed_with_classes, 3),
         (properties.tenant_rules, scenarios.with_tenants, 12),
+        (properties.tenant_rules, scenarios.with_tenants_backlogs, 3),
         (properties.live_rules, scenarios.with_live_changes, 20),
     ],
 )

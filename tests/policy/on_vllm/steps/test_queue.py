@@ -39,9 +39,50 @@ def test_a_noisy_price_does_not_keep_sorting_a_deep_queue():
     for number in range(1500):
         server.submit(str(number), 3000)
     costs = [server.cost.scaled(factor) for factor in (1, 2)]
-    sort = WaitingQueue.reorder_all
-    with mock.patch.object(WaitingQueue, "reorder_all", autospec=True, side_effect=sort) as sorts:
+    sort = WaitingQueue.start_reordering
+    with mock.patch.object(
+        WaitingQueue, "start_reordering", autospec=True, side_effect=sort
+    ) as sorts:
         for step in range(200):
             server.cost = costs[step // 20 % 2]
             server.step()
     assert sorts.call_count == 1
+
+
+def moves_in_each_step(server, steps):
+    with mock.patch.object(WaitingQueue, "put", autospec=True, side_effect=WaitingQueue.put) as put:
+        for _ in range(steps):
+            put.reset_mock()
+            server.step()
+            yield put.call_count
+
+
+def test_a_new_price_reaches_a_deep_queue_over_several_steps_and_starts_nobody_early():
+    server = Server(DENSE, 1024, **adaptive(None))
+    server.cost = server.cost.scaled(3)
+    for number in range(1500):
+        server.submit(str(number), 3000)
+    for moves in moves_in_each_step(server, 40):
+        assert moves < 300 and len(server.partial()) <= 1
+    planner = server.policy.planner
+    assert planner.price.per_token > 50e-6
+    assert {r.prefill_state.wait.price for r in server.scheduler.waiting} == {planner.price}
+
+
+@pytest.mark.parametrize("order", ["fcfs", "priority"])
+@pytest.mark.parametrize("steps_under_the_policy", [1, 30])
+def test_a_switch_takes_over_a_deep_queue_over_several_steps(order, steps_under_the_policy):
+    server = Server(DENSE, 1024, scheduling_policy=order, **slots(2))
+    guard, config = server.guard, server.policy.planner.config
+    guard._run(None)
+    for number in range(1500):
+        server.submit(str(number), 100)
+    guard._run(config)
+    server.abort("1400")
+    server.submit("late", 100)
+    assert len(server.scheduler.waiting) == len(set(server.scheduler.waiting)) == 1500
+    assert max(moves_in_each_step(server, steps_under_the_policy)) < 300
+    guard._run(None)
+    server.run()
+    served = [name for name in server.finished if name != "1400"]
+    assert served == [name for name in server.requests if name != "1400"]

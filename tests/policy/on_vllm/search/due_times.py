@@ -1,4 +1,4 @@
-"""When each prompt's turn comes under `adaptive`, as far as the true cost model can say.
+"""When each prompt is due under `adaptive`, as far as the true cost model can say.
 
 The policy prices work by what it has learned. So a prompt surely goes before another only if it
 does at every price that the policy could hold.
@@ -23,7 +23,7 @@ def work(start, end, depth):
     return max(1, end - start) * (1 + (start + end) / 2 / depth)
 
 
-class Turns:
+class DueTimes:
     def __init__(self, scenario, step):
         self._scenario, self._step = scenario, step
         true_s = scenario.cost.step_seconds([scenario.budget], [0]) / scenario.budget

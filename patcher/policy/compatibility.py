@@ -1,0 +1,58 @@
+"""Which knobs go together. `serve`, vLLM's start-up and a live change all ask this one table."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .config import policy_of
+from .knobs import KNOBS, Knob, off_values
+
+_BY_NAME = {knob.name: knob for knob in KNOBS}
+_POLICY, _SLOTS = "prefill_policy", "max_num_partial_prefills"
+# Under stock the threshold is vLLM's own, so the table of knobs gives it no policy.
+SLOTS_KNOBS = (*off_values("slots"), "long_prefill_token_threshold")
+
+Values = Mapping[str, Any]
+
+
+class _Rule(NamedTuple):
+    """Applies when `knob` is set. `complaint` may name `other`."""
+
+    knob: str
+    other: str
+    is_kept: Callable[[Values], object]
+    complaint: str
+
+
+def _needs(knob: str, other: str, why: str) -> _Rule:
+    return _Rule(knob, other, lambda values: values.get(other), f"needs {{other}} {why}")
+
+
+def _is_adaptive(values: Values) -> bool:
+    return policy_of(values) == "adaptive"
+
+
+_FOR_ADAPTIVE = (
+    "needs the adaptive policy; set {other} to adaptive, with no knob of the slots policy"
+)
+_FOR_SLOTS = "is for the slots policy, and {other} is adaptive; unset one of them"
+_RULES = (
+    *(_Rule(name, _POLICY, _is_adaptive, _FOR_ADAPTIVE) for name in off_values("adaptive")),
+    *(_Rule(name, _POLICY, lambda v: not _is_adaptive(v), _FOR_SLOTS) for name in SLOTS_KNOBS),
+    _Rule(
+        "max_long_partial_prefills",
+        _SLOTS,
+        lambda values: values["max_long_partial_prefills"] <= values.get(_SLOTS, 1),
+        "cannot exceed {other}, which is 1 when unset",
+    ),
+    _needs("shed_late", "target_ttft_ms", "to judge by, such as 2000"),
+    _needs("tenant_weights", "tenant_header", "to tell the tenants apart, such as x-tenant-id"),
+)
+
+
+def conflict(values: Values, as_set: Callable[[Knob], str], name: Callable[[Knob], str]) -> str:
+    """The first broken rule, or "". The callables say a knob that is set, and one to set."""
+    for rule in _RULES:
+        knob, value = _BY_NAME[rule.knob], values.get(rule.knob)
+        if value and value != knob.off and not rule.is_kept(values):
+            return f"{as_set(knob)} {rule.complaint.format(other=name(_BY_NAME[rule.other]))}"
+    return ""

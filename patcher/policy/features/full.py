@@ -1,8 +1,0 @@
-"""`adaptive` with every feature."""
-
-from .holding import WithSessions
-from .tenants import WithTenants
-
-
-class FullAdaptive(WithSessions, WithTenants):
-    pass
