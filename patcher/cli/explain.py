@@ -1,4 +1,4 @@
-"""Show step by step who got how many tokens, and which limit stopped each of the others."""
+"""List a recording's slowest requests, or show step by step who got tokens and who did not."""
 
 import argparse
 import json
@@ -21,7 +21,10 @@ from patcher.cli.trace_arguments import (
 )
 from patcher.errors import UserError
 from patcher.lab.report.simulation_text import format_knobs, format_steps, modelled_notice
+from patcher.lab.report.slowest_text import as_measured, disagreement, format_slowest
+from patcher.lab.report.text import printable
 from patcher.lab.report.trace_text import trace_heading
+from patcher.lab.sim.calibration.recorded_requests import find_request, measured, slowest
 from patcher.lab.sim.calibration.recorded_server import RecordedServer
 from patcher.lab.sim.cost import Machine
 from patcher.lab.sim.job import Window, job_for
@@ -30,21 +33,32 @@ from patcher.lab.sim.simulator import Simulator
 from patcher.lab.workload import Trace
 from patcher.lab.workload.builtin import WORKLOADS
 from patcher.lab.workload.recording import is_recording
-from patcher.lab.workload.recording_files import Row, load_recording
-from patcher.policy.recorder.layout import split_text
+from patcher.lab.workload.recording_files import load_recording
 from patcher.serve.knobs.resolve import resolve
 from patcher.serve.launch.default_profile import COMPOSE_PROFILE
+
+_SLOWEST = 10
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
+    is_recorded = args.trace not in WORKLOADS and is_recording(Path(args.trace))
+    recording = load_recording(Path(args.trace)) if is_recorded else None
+    if recording and argv == [args.trace]:
+        print("The requests that waited longest for their first token, as measured:", "", sep="\n")
+        print(
+            format_slowest(slowest(recording, _SLOWEST)), *map(printable, recording.notes), sep="\n"
+        )
+        print("\nFor one request's steps, add --request with its number, or its id from the log.")
+        return 0
     settings, trace = settings_from_arguments(args), trace_from_arguments(args)
+    notes: list[str] = []
+    if args.request and recording:
+        args.request, notes = find_request(recording, args.request)
     if args.request:
         _check_name(trace, args.request)
     given = settings if settings.by_knob or settings.profile else None
-    recorded: list[str] = []
-    if args.trace not in WORKLOADS and is_recording(Path(args.trace)):
-        recording = load_recording(Path(args.trace))
+    if recording:
         header, row = recording.requests[int(args.request or trace.requests[-1].id)]
         server = RecordedServer(recording, header)
         settings = given or server.settings_at(row.arrival if args.request else None)
@@ -55,7 +69,6 @@ def main(argv: list[str]) -> int:
             r for r in trace.requests if recording.requests[int(r.id)][0].engine == header.engine
         ]
         trace = replace(trace, requests=own)
-        recorded += [_as_recorded(args.request, row)] if args.request else []
     else:
         settings = given or resolve({}, {}, COMPOSE_PROFILE)  # stock has no reasons to show
         machine, options = machine_from_arguments(args), engine_options(args)
@@ -63,6 +76,10 @@ def main(argv: list[str]) -> int:
     job = replace(job_for(trace, machine, settings, **options), window=window)
     with Simulator(args.vllm) as simulator:
         run = simulator.submit(job).result()
+    if args.request and recording:
+        request = measured(recording, int(args.request))
+        ttft_ms = next((r.ttft_ms for r in run.results if r.id == args.request), None)
+        notes += [*as_measured(request), *disagreement(request, ttft_ms and ttft_ms / 1e3)]
     steps = [asdict(record) for record in run.step_records]
     if args.json:
         report = {
@@ -73,12 +90,13 @@ def main(argv: list[str]) -> int:
             "knobs": settings.values(),
             "budget": run.budget,
             "steps": steps,
-            "notes": recorded,
+            "notes": notes,
+            "slowest_as_measured": slowest(recording, _SLOWEST) if recording else [],
         }
         print(json.dumps(report, indent=2))
     else:
         print(trace_heading(trace), modelled_notice(simulator.version, machine.name), sep="\n")
-        print(format_knobs(settings.values()), *recorded, "", sep="\n")
+        print(format_knobs(settings.values()), *notes, "", sep="\n")
         print(format_steps(steps, run.budget))
     return 0
 
@@ -88,13 +106,6 @@ def _recorded_machine(args: argparse.Namespace, server: RecordedServer) -> Machi
         return machine_from_arguments(args)
     refuse_a_machine(args, "needs --model-config")
     return reshaped(server.cost_file().machine, **shape_from_arguments(args))
-
-
-def _as_recorded(name: str, row: Row) -> str:
-    what = "ended without a token" if row.first_token is None else "had its first token"
-    seconds = (row.finished if row.first_token is None else row.first_token) / 1e6
-    split = split_text({cause: us / 1e6 for cause, us in (row.spent or {}).items()})
-    return f"As measured, {name} {what} after {seconds:.2f} s{split and ': '}{split}."
 
 
 def _check_name(trace: Trace, name: str) -> None:
@@ -115,7 +126,11 @@ def _parser() -> argparse.ArgumentParser:
     start.add_argument(
         "--at", type=non_negative_float, default=0.0, metavar="SECONDS", help="start at this time"
     )
-    start.add_argument("--request", metavar="ID", help="start when this request arrives")
+    start.add_argument(
+        "--request",
+        metavar="ID",
+        help="start when it arrives; in a recording, its number, or an id as in the log",
+    )
     parser.add_argument(
         "--steps",
         type=positive_int,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from math import ceil
 from typing import Any
 
+from patcher.cli.draft_arguments import add_draft_arguments, drafts_from_arguments
 from patcher.cli.numbers import positive_float, positive_int, share, token_count
 from patcher.errors import UserError
 from patcher.lab.report.text import printable
@@ -67,6 +68,7 @@ def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--async-scheduling", action=argparse.BooleanOptionalAction, default=True)
     group.add_argument("--scheduling-policy", choices=("fcfs", "priority"), default="fcfs")
+    add_draft_arguments(parser)
     _add_estimate_arguments(parser)
 
 
@@ -107,9 +109,10 @@ def machine_before_reshaping(args: argparse.Namespace) -> Machine:
 
 
 def shape_from_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of the model's shape that the user set."""
+    """The fields of the model's shape that the user set, or that a recording's drafts do."""
     names = ("kv_tokens", "max_model_len", "block_size", "hybrid")
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    return given | drafts_from_arguments(args)
 
 
 def length_notes(trace: Trace, machine: Machine) -> list[str]:

@@ -7,7 +7,7 @@ import signal
 import sys
 
 from patcher.cli.html_arguments import check_html, write_html
-from patcher.cli.machine_arguments import add_machine_arguments, engine_options, refuse_flags
+from patcher.cli.machine_arguments import add_machine_arguments, engine_options
 from patcher.cli.numbers import non_negative_float, positive_float, positive_int
 from patcher.cli.progress import search_progress
 from patcher.cli.replica_arguments import Choices, choices_from_arguments
@@ -30,7 +30,7 @@ from patcher.lab.sim.simulator import Simulator
 from patcher.lab.workload import Trace
 from patcher.serve.knobs.env_file import EnvFile
 from patcher.serve.knobs.fleet import IMAGE, Fleet
-from patcher.serve.knobs.saving import check_savable, is_profile, save_knobs
+from patcher.serve.knobs.saving import as_kubernetes, check_savable, is_profile, save_knobs
 from patcher.serve.knobs.vllm_flags import Flags
 from patcher.serve.launch.deployment import Deployment
 
@@ -91,11 +91,9 @@ def _check(args: argparse.Namespace) -> None:
     if not args.share:
         raise UserError("--share must be above 0")
     check_html(args, args.output)
-    if not args.output:
-        refuse_flags(args, ("kubernetes",), "needs --output")
-    elif is_profile(args.output) and not args.kubernetes:
+    if args.output and is_profile(args.output) and not args.kubernetes:
         raise UserError("a profile has no place for a fleet; add --kubernetes, or save to .env")
-    else:
+    if args.output:
         check_savable(args.output, overwrite=args.force, kubernetes=args.kubernetes)
 
 
@@ -109,10 +107,17 @@ def _trace(args: argparse.Namespace) -> Trace:
 
 
 def _save(args: argparse.Namespace, best: Option, choices: Choices) -> None:
+    fleet, flags = _server(args, best, choices)
+    if choices.replicas[0].machine.shape.draft_tokens:
+        print(
+            "\nThis fleet uses speculative decoding: add your --speculative-config.",
+            file=sys.stderr,
+        )
     if args.output is None:
+        if args.kubernetes and not args.json:
+            print("", as_kubernetes(best.knobs, flags, args.kubernetes, fleet), sep="\n", end="")
         print("\nNothing was saved; --output .env saves the first fleet.", file=sys.stderr)
         return
-    fleet, flags = _server(args, best, choices)
     save_knobs(
         args.output,
         best.knobs,

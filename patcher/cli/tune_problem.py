@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from patcher.cli.draft_arguments import drafts_from_arguments
 from patcher.cli.fleet_arguments import fleet_fields
 from patcher.cli.machine_arguments import (
     engine_options,
@@ -77,7 +78,8 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
     if args.profile or any(getattr(args, knob.name) is not None for knob in KNOBS):
         settings = deployment.settings(vars(args), args.profile)
     current = Candidate.of(settings) if settings else None
-    notes = [f"The server used {each}, which is not modelled." for each in server.header.unmodelled]
+    unmodelled = (each for each in server.header.unmodelled if each != "speculative decoding")
+    notes = [f"The server used {each}, which is not modelled." for each in unmodelled]
     args.replicas = args.replicas or server.replicas
     version = args.vllm or server.vllm_version
     if args.cost_model or args.model_config:
@@ -98,7 +100,10 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
     problem = _problem(args, trace, machine, targets, server.engine_options)
     notes += extrapolation_notes(fitted, trace)
     if recording.blocks:
-        notes.append("A trial changed the policy to and fro, so the recording is not reproduced.")
+        notes.append(
+            "This recording is of a trial, which switched policies, "
+            "so the model was not checked against its measured times."
+        )
         return Question(problem, current, version, notes)
     pairs = zip(as_sent.requests, headers, strict=True)
     alike = [request for request, header in pairs if header.knobs == server.header.knobs]
@@ -107,7 +112,7 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
     as_recorded = replace(
         problem,
         trace=replace(as_sent, requests=alike).select(),
-        machine=fitted.machine,
+        machine=reshaped(fitted.machine, **drafts_from_arguments(args)),
         engine_options=server.engine_options,
         replicas=server.replicas,
     )

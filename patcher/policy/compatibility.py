@@ -15,7 +15,7 @@ Values = Mapping[str, Any]
 
 
 class _Rule(NamedTuple):
-    """Applies when `knob` is set. `complaint` may name `other`."""
+    """Applies when `knob` is set. `complaint` may name `other`, and give the knob's `value`."""
 
     knob: str
     other: str
@@ -42,7 +42,7 @@ _RULES = (
         "max_long_partial_prefills",
         _SLOTS,
         lambda values: values["max_long_partial_prefills"] <= values.get(_SLOTS, 1),
-        "cannot exceed {other}, which is 1 when unset",
+        "cannot exceed {other}, which is 1 when unset; set {other} to {value} or more",
     ),
     _needs("shed_late", "target_ttft_ms", "to judge by, such as 2000"),
     _needs("tenant_weights", "tenant_header", "to tell the tenants apart, such as x-tenant-id"),
@@ -54,5 +54,6 @@ def conflict(values: Values, as_set: Callable[[Knob], str], name: Callable[[Knob
     for rule in _RULES:
         knob, value = _BY_NAME[rule.knob], values.get(rule.knob)
         if value and value != knob.off and not rule.is_kept(values):
-            return f"{as_set(knob)} {rule.complaint.format(other=name(_BY_NAME[rule.other]))}"
+            complaint = rule.complaint.format(other=name(_BY_NAME[rule.other]), value=value)
+            return f"{as_set(knob)} {complaint}"
     return ""

@@ -45,8 +45,16 @@ class Timeline:
     spent: dict[str, float] = field(default_factory=dict)
     # `Timelines.prefill_s` at its first token.
     prefill_s: float = 0.0
+    # Under speculative decoding: its steps since its first token, and the drafts that they checked.
+    decode_steps: int = 0
+    drafts: int = 0
     _cause: str | None = None
     _cause_since: float = 0.0
+
+    @property
+    def pauses(self) -> int:
+        """Between its outputs. Tokens that come in one step have no pause between them."""
+        return self.decode_steps or self.request.num_tokens - self.request.num_prompt_tokens - 1
 
     def spend(self, cause: str, seconds: float) -> None:
         self.spent[cause] = self.spent.get(cause, 0.0) + seconds
@@ -84,8 +92,8 @@ class Timelines:
             return
         tokens, chunks = output.num_scheduled_tokens, []
         for new in output.scheduled_new_reqs:
-            if (timeline := unanswered.get(new.req_id)) and timeline.scheduled is None:
-                timeline.scheduled, timeline.cached_tokens = now, new.num_computed_tokens
+            if (first := unanswered.get(new.req_id)) and first.scheduled is None:
+                first.scheduled, first.cached_tokens = now, new.num_computed_tokens
         for request_id in unanswered.keys() & tokens.keys():
             timeline = unanswered[request_id]
             timeline.waits_for(None, now)
@@ -100,6 +108,8 @@ class Timelines:
 
     def step_done(self, step: TimedStep) -> list[Timeline]:
         """Returns those that have got their first token."""
+        if self._scheduler.num_spec_tokens:
+            self._count_drafts(step.output)
         answered = []
         for timeline, share, is_last_chunk in step.notes.get(self, ()):
             timeline.spend("own", share * step.seconds)
@@ -110,6 +120,14 @@ class Timelines:
             timeline.waits_for(None, step.ended)
             timeline.first_token, timeline.prefill_s = step.ended, self.prefill_s
         return answered
+
+    def _count_drafts(self, output: Any) -> None:
+        drafts = output.scheduled_spec_decode_tokens
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            timeline, count = self._unfinished.get(request_id), len(drafts.get(request_id, ()))
+            if timeline and timeline.first_token is not None and tokens == 1 + count:
+                timeline.decode_steps += 1
+                timeline.drafts += count
 
     def finished(self, request: Request, now: float) -> Timeline | None:
         if timeline := self._unanswered.pop(request.request_id, None):

@@ -9,7 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.quality.regret.bound import Times, shares_of_bound, times_of
-from benchmarks.quality.regret.draws import SetUp, draw, draw_mixed, draw_smooth, jobs_for
+from benchmarks.quality.regret.draws import (
+    SetUp,
+    draw,
+    draw_drafts,
+    draw_mixed,
+    draw_smooth,
+    jobs_for,
+)
 from benchmarks.quality.remembered import Remembered
 from patcher.errors import UserError
 from patcher.lab.report.text import format_table
@@ -25,7 +32,7 @@ NAMES = {
 }
 PERCENTILES = {"Least": 0, "p10": 10, "Median": 50, "p90": 90, "p99": 99, "Most": 100}
 TARGETS_MS = {"none": None, "50": 50}
-DRAWS = {"any": draw, "mixed": draw_mixed, "smooth": draw_smooth}
+DRAWS = {"any": draw, "mixed": draw_mixed, "drafts": draw_drafts, "smooth": draw_smooth}
 LEAST_INSIDE_PERCENT, MOST_SHARE = 98, 1.15
 
 
@@ -157,7 +164,8 @@ def main() -> int:
         "--draw",
         choices=DRAWS,
         default="any",
-        help="mixed: long prompts among short ones; smooth: no CUDA graphs",
+        help="mixed: long prompts among short ones; drafts: those with speculative "
+        "decoding; smooth: no CUDA graphs",
     )
     parser.add_argument("--best-stock", action="store_true", help="also try settings of stock")
     parser.add_argument("--vllm", default="0.35.0", metavar="VERSION")

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.quality.regret.bound import STOCK_BUDGET, Pair, beside_stock
-from patcher.lab.engine.shape import ModelShape
+from patcher.lab.engine.shape import DRAFT_METHODS, DraftMethod, ModelShape
 from patcher.lab.sim.cost import REFERENCE, CostModel, Machine
 from patcher.lab.sim.effects import Effects
 from patcher.lab.workload.prefix_tree import ROOT, PrefixTree
@@ -74,6 +74,7 @@ class SetUp:
     budget: int = STOCK_BUDGET
     experts: Experts | None = None
     host: Host | None = None
+    drafts: tuple[DraftMethod, int, float] | None = None  # The method, length and acceptance.
 
 
 def draw(seed: int) -> SetUp:
@@ -100,6 +101,13 @@ def draw_mixed(seed: int) -> SetUp:
     """Only what the policy is for: long prompts among short ones, that can be cut anywhere."""
     plain = {"hybrid_block": None, "host_tier": None, "clients": None, "sharing": "none"}
     return replace(draw(seed), mix="mixed", budget=STOCK_BUDGET, **plain)
+
+
+def draw_drafts(seed: int) -> SetUp:
+    """Those with speculative decoding, under async scheduling."""
+    rng = random.Random(f"drafts {seed}")
+    drafts = rng.choice(DRAFT_METHODS), rng.randint(2, 5), round(rng.uniform(0.2, 0.8), 2)
+    return replace(draw_mixed(seed), drafts=drafts, overlapped=True)
 
 
 def draw_smooth(seed: int) -> SetUp:
@@ -206,6 +214,11 @@ def _machine(set_up: SetUp, requests: list[Request]) -> Machine:
     block = set_up.hybrid_block or ModelShape.block_size
     kv_tokens = max(round(set_up.kv_prompts * longest), longest + _STATE_BLOCKS * block)
     shape = ModelShape(longest, kv_tokens, block, hybrid=bool(set_up.hybrid_block))
+    if set_up.drafts:
+        method, tokens, acceptance = set_up.drafts
+        shape = replace(
+            shape, draft_method=method, draft_tokens=tokens, draft_acceptance=acceptance
+        )
     effects = set_up.host.effects if set_up.host else Effects(set_up.floor_ms)
     return Machine(f"seed {set_up.seed}", cost, shape, effects=effects)
 

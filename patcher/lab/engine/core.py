@@ -14,6 +14,7 @@ from vllm.v1 import request as vllm_request
 from vllm.v1.engine import core as engine_core
 from vllm.v1.request import Request
 
+from patcher.lab.engine.drafter import Drafter, drafter_arguments, turn_into_mtp
 from patcher.lab.engine.executor import SAMPLED_TOKEN, NoModelExecutor, model_output
 from patcher.lab.engine.shape import ModelShape, model_folder
 
@@ -54,7 +55,10 @@ def build_config(shape: ModelShape, **engine_args: Any) -> Any:
         "block_size": shape.block_size,
         "num_gpu_blocks_override": shape.kv_blocks,
     }
+    defaults |= drafter_arguments(shape, engine_args.get("async_scheduling") is not False)
     config = EngineArgs(**defaults | engine_args).create_engine_config()
+    if shape.draft_tokens and "mtp" in shape.draft_method:
+        turn_into_mtp(shape, config.speculative_config)
     if shape.hybrid:
         # vLLM would set these from a real hybrid model's config.json.
         config.cache_config.mamba_block_size = shape.block_size
@@ -108,6 +112,7 @@ class Engine:
         # Above 1 under async scheduling and pipeline parallelism.
         self.max_in_flight: int = config.max_concurrent_batches
         self.in_flight: deque[Batch] = deque()
+        self._drafter = Drafter(shape, self.scheduler) if shape.draft_tokens else None
         self._pools = config.model_config.runner_type == "pooling"
 
     @property
@@ -152,6 +157,10 @@ class Engine:
         if self._pools:
             output_fields["pooler_output"] = [torch.ones(1) if s else None for s in batch.samples]
         sampled = [[SAMPLED_TOKEN] if s and not self._pools else [] for s in batch.samples]
+        if self._drafter:
+            self._drafter.accept(batch.output, sampled)
         result = model_output(list(batch.tokens), sampled, **output_fields)
         by_client = self.scheduler.update_from_output(batch.output, result)
+        if self._drafter:
+            self._drafter.propose()
         return [output for outputs in by_client.values() for output in outputs.outputs]

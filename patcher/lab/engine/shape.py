@@ -3,11 +3,15 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, get_args
 
 from patcher.lab.engine.wheels import cache_folder, cached
 
 VOCABULARY_SIZE = 32_000
 LONGEST_MODEL = 2**24
+DraftMethod = Literal["eagle", "mtp", "multi-module-mtp", "ngram"]
+DRAFT_METHODS = get_args(DraftMethod)
+MOST_DRAFT_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,12 @@ class ModelShape:
     window: int | None = None
     # So many of them for each full layer. Each is a KV cache group, with blocks of its own.
     window_groups: int = 1
+    # Speculative decoding: a draft's length, the share of drafted tokens that are accepted, and the
+    # share of steps that have a draft, which is below 1 where n-grams find no match.
+    draft_method: DraftMethod = "eagle"
+    draft_tokens: int = 0
+    draft_acceptance: float = 0.0
+    draft_share: float = 1.0
 
     @property
     def kv_blocks(self) -> int:

@@ -32,6 +32,7 @@ class RequestResult:
     tenant: str | None = None
     refused: bool = False  # For overload.
     cut_off_s: float | None = None  # When a time-limited run ended without its last token.
+    pauses: int | None = None  # Between its outputs, if `gaps_s` does not hold them.
 
     @classmethod
     def of(cls, request: Request, session_turns: int | None = None) -> "RequestResult":
@@ -83,6 +84,12 @@ class RequestResult:
         if self.cut_off_s is not None:  # A stall at the end counts.
             mean_s = max(mean_s, (self.cut_off_s - self.first_token_s) / (gaps + 1))
         return _milliseconds(mean_s)
+
+    @property
+    def mean_itl_ms(self) -> float | None:
+        """The mean pause between outputs. It exceeds the TPOT if steps yield several tokens."""
+        tpot_ms, pauses = self.tpot_ms, self.pauses or len(self.gaps_s)
+        return tpot_ms * ((self.output_tokens - 1) / pauses) if tpot_ms and pauses else tpot_ms
 
 
 def _milliseconds(seconds: float) -> float:

@@ -47,6 +47,7 @@ def recorded_results(recording: Recording, trace: Trace) -> list[RequestResult]:
             target_itl_ms=row.target_itl_ms,
             tenant=row.tenant,
             refused=row.outcome == "refused",
+            pauses=row.decode_steps,
         )
         if row.scheduled is not None:
             result.scheduled_s = request.arrival_s + row.scheduled / 1e6

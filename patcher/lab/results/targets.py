@@ -63,7 +63,17 @@ class Targets:
             allowance_ms = self.alone_multiple * (result.alone_s or 0.0) * 1000
             yield result.ttft_ms or 0.0, self.ttft_ideal_ms, self.ttft_ms + allowance_ms
         if self.tpot_ms is not None:
-            yield result.tpot_ms or 0.0, self.tpot_ideal_ms, self.tpot_ms
+            yield self._between_tokens_ms(result) or 0.0, self.tpot_ideal_ms, self.tpot_ms
+
+    def _between_tokens_ms(self, result: RequestResult) -> float | None:
+        return result.tpot_ms
+
+
+class ItlTargets(Targets):
+    """Its second limit is an ITL target, as the server takes it: for a step, and not a token."""
+
+    def _between_tokens_ms(self, result: RequestResult) -> float | None:
+        return result.mean_itl_ms
 
 
 def targets_of(result: RequestResult, shared: Targets | None) -> Targets | None:
@@ -75,7 +85,7 @@ def targets_of(result: RequestResult, shared: Targets | None) -> Targets | None:
     return _with_own_limits(shared, result.target_ttft_ms, result.target_itl_ms)
 
 
-@lru_cache
+@lru_cache(typed=True)
 def _with_own_limits(
     shared: Targets | None, ttft_ms: float | None, itl_ms: float | None
 ) -> Targets:
@@ -84,7 +94,7 @@ def _with_own_limits(
         limits |= {"ttft_ms": ttft_ms, "ttft_ideal_ms": 0.0, "alone_multiple": 0.0}
     if itl_ms:
         limits |= {"tpot_ms": itl_ms, "tpot_ideal_ms": 0.0}
-    return Targets(**limits)
+    return (ItlTargets if itl_ms or isinstance(shared, ItlTargets) else Targets)(**limits)
 
 
 # The targets that go with a built-in workload, where the user gives none.

@@ -12,7 +12,7 @@ from patcher.extras import needs_analysis_extra
 from patcher.lab.results.offered_load import first_come_seconds
 from patcher.lab.results.record import FLEX_TIER, RequestResult
 from patcher.lab.results.recorded import recorded_results
-from patcher.lab.results.targets import Targets, targets_of
+from patcher.lab.results.targets import ItlTargets, Targets, targets_of
 from patcher.lab.workload.recording import as_trace
 from patcher.lab.workload.recording_files import Event, Header, Recording
 from patcher.lab.workload.recording_links import find_links
@@ -82,7 +82,7 @@ def gather(recording: Recording, targets: Targets | None, short_tokens: int) -> 
         )
     header = max(noted, key=lambda each: each[0])[1]
     if targets is None and (limits := _recorded_targets(header)) != (None, None):
-        targets = Targets(*limits)
+        targets = ItlTargets(*limits)
     results = recorded_results(recording, as_trace(recording))
     blocks, pairs, out_of_step = _cut(recording, header, results)
     measures = dict(_figures([r for b in blocks for r in b.requests], targets, short_tokens))

@@ -24,6 +24,8 @@ class CostFile:
         machine = self.machine
         defaults = (machine.default_budget, machine.default_sequences, str(machine.default_graphs))
         shape = {key: getattr(machine.shape, key) for key in Shape.__struct_fields__}
+        if not machine.shape.draft_tokens:
+            shape = {key: value for key, value in shape.items() if not key.startswith("draft_")}
         cost: dict[str, Any] = machine.cost.coefficients
         if curve := machine.cost.curve:
             cost[TABLE] = dict(zip(curve.tokens, curve.ms, strict=True))

@@ -9,7 +9,7 @@ import yaml
 
 from patcher.errors import UserError
 from patcher.extras import needs_analysis_extra
-from patcher.lab.engine.shape import ModelShape
+from patcher.lab.engine.shape import MOST_DRAFT_TOKENS, DraftMethod, ModelShape
 from patcher.lab.report.text import printable
 from patcher.lab.sim.cost import REFERENCE, CostModel, DefaultGraphs, Machine
 from patcher.lab.sim.curve import Curve
@@ -19,7 +19,7 @@ from patcher.yaml_file import read_nodes
 with needs_analysis_extra("reading a cost model"):
     from msgspec import Meta, Struct, ValidationError, convert, defstruct, field, structs
 
-# Format 2 added the curve, and 3 the launch time and the graphs.
+# Format 2 added the curve, and 3 the launch time, the graphs and the drafts.
 FORMAT = 3
 _READABLE = [str(number) for number in range(1, FORMAT + 1)]
 TABLE = "step_ms_by_tokens"
@@ -30,6 +30,7 @@ _DEEPEST = 3
 
 Number = Annotated[float, Meta(ge=0, lt=2**31)]
 Positive = Annotated[float, Meta(gt=0, lt=2**31)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Table = Annotated[dict[Count, Positive], Meta(min_length=2)]
 
@@ -55,6 +56,10 @@ class Shape(Section):
     block_size: Count
     hybrid: bool = False
     window: Count | None = None
+    draft_method: DraftMethod = "eagle"
+    draft_tokens: Annotated[int, Meta(ge=0, le=MOST_DRAFT_TOKENS)] = 0
+    draft_acceptance: Share = 0.0
+    draft_share: Share = 1.0
 
 
 class Defaults(Section):

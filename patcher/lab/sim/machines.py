@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from patcher.errors import UserError
-from patcher.lab.engine.shape import LONGEST_MODEL, ModelShape
+from patcher.lab.engine.shape import LONGEST_MODEL, MOST_DRAFT_TOKENS, ModelShape
 from patcher.lab.sim.cost import BUILT_IN, Machine
 from patcher.lab.sim.cost_file import load_cost_file
 
@@ -53,6 +53,8 @@ def _check(shape: ModelShape) -> None:
         )
     if shape.max_model_len > LONGEST_MODEL:
         raise UserError(f"the model length is over {LONGEST_MODEL:,}; lower --max-model-len")
+    if shape.draft_tokens > MOST_DRAFT_TOKENS:
+        raise UserError(f"a draft is over {MOST_DRAFT_TOKENS} tokens; lower --draft-tokens")
     if blocks > _MAX_KV_BLOCKS:
         raise UserError(
             f"{blocks:,} KV blocks are over the limit of {_MAX_KV_BLOCKS:,}; lower --kv-tokens"

@@ -52,12 +52,12 @@ class Simulation:
 
     def _play(self) -> None:
         """Does whatever is due first: a client's request, or a server's next piece of work."""
-        servers, sender, window, run = self._servers, self._sender, self._job.window, self._run
+        servers, sender, run = self._servers, self._sender, self._run
         limit_s = self._job.trace.time_limit_s or math.inf
         # In a closed loop, a request that ends on one server may start one on another.
         foreseeable = len(servers) == 1 or not self._job.trace.is_closed_loop
         due = attrgetter("due_s")
-        while not sender.done and (not window or len(run.step_records) < window.count):
+        while not sender.done and not self._has_filled_the_window():
             server = min(servers, key=due)
             next_s = math.inf if sender.next_s is None else sender.next_s
             now_s = min(server.due_s, next_s)
@@ -69,6 +69,13 @@ class Simulation:
                     self._send(request)
             else:
                 server.advance(min(next_s, limit_s) if foreseeable else now_s)
+
+    def _has_filled_the_window(self) -> bool:
+        """And gone on to the first token of the request that it follows."""
+        if not (window := self._job.window) or len(self._run.step_records) < window.count:
+            return False
+        followed = self._open.get(window.request or "")
+        return not followed or followed.first_token_s is not None
 
     def _end_early(self, now_s: float) -> None:
         for result in self._open.values():

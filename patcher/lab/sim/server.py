@@ -216,7 +216,7 @@ class Server:
                 job.trace.prefixes, request, number, job.machine.shape.block_size
             ),
         )
-        self._live[request.id] = Live(request, added, result)
+        self._live[request.id] = Live(request, added, result, job.machine.shape.draft_tokens)
 
 
 def _extra_args(request: Request) -> dict[str, object] | None:
@@ -240,7 +240,8 @@ def _engine(job: Job) -> Engine:
     arguments |= _graph_arguments(job) | lock_step_arguments(job.lock_step_ranks)
     arguments |= job.arguments
     budget = arguments["max_num_batched_tokens"]
-    arguments.setdefault("max_num_seqs", min(machine.default_sequences, budget))
+    fitting = max(1, budget // (1 + machine.shape.draft_tokens))
+    arguments.setdefault("max_num_seqs", min(machine.default_sequences, fitting))
     return Engine(
         machine.shape,
         build_config(machine.shape, **arguments),

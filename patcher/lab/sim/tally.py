@@ -22,10 +22,11 @@ class Live:
     sent: Request
     request: Any  # vLLM's
     result: RequestResult
+    draft_tokens: int
     prefilled: int = 0  # The furthest that any of its chunks has reached.
 
     def is_decode(self, tokens: int, context: int) -> bool:
-        return tokens == 1 and context >= self.sent.prompt_tokens
+        return tokens <= 1 + self.draft_tokens and context >= self.sent.prompt_tokens
 
 
 class Tally:
@@ -55,7 +56,9 @@ class Tally:
                 result.scheduled_s, result.cached_tokens = start, new.num_computed_tokens
         if batch.total > len(batch.tokens):
             self._count_recomputed(batch, live)
-        if job.window and now >= job.window.start_s and not self._awaited:
+        window = job.window
+        is_open = window and now >= window.start_s and len(run.step_records) < window.count
+        if is_open and not self._awaited:
             self._record(engine, batch, live, now, duration)
         if job.decode_block_size:
             self._count_decodes(batch, live, job.decode_block_size)
@@ -75,7 +78,7 @@ class Tally:
 
     def _count_recomputed(self, batch: "Batch", live: Mapping[str, Live], steps: int = 1) -> None:
         for (name, tokens), context in zip(batch.tokens.items(), batch.context, strict=True):
-            if tokens > 1:
+            if tokens > 1 + live[name].draft_tokens:
                 each, end = live[name], context + steps * tokens
                 outputs = each.result.output_tokens
                 before = each.sent.prompt_tokens + outputs - 1 if outputs else each.prefilled

@@ -32,6 +32,25 @@ def read_recording(path: Path) -> Trace:
     return as_trace(load_recording(path))
 
 
+def recorded_drafts(path: Path) -> dict[str, object] | None:
+    """What it says of the last server's speculative decoding. None if that had none."""
+    from patcher.lab.workload.recording_files import load_recording
+
+    recording = load_recording(path)
+    header = recording.latest
+    if not header.draft_tokens:
+        return {} if "speculative decoding" in header.unmodelled else None  # as format 2 says it
+    drafts = {"draft_method": header.draft_method or "eagle", "draft_tokens": header.draft_tokens}
+    alike = (row for own, row in recording.requests if own.draft_tokens == header.draft_tokens)
+    rows = [row for row in alike if row.decode_steps]
+    if drafted := sum(row.drafts for row in rows):
+        steps = sum(row.decode_steps for row in rows)
+        accepted = sum(row.output_tokens - 1 for row in rows) - steps
+        drafts["draft_acceptance"] = round(min(1, max(0, accepted / drafted)), 4)
+        drafts["draft_share"] = round(min(1, drafted / steps / header.draft_tokens), 4)
+    return drafts
+
+
 def as_trace(recording: "Recording") -> Trace:
     """A request's id is its position in the recording."""
     from patcher.lab.workload.recording_links import find_links, prefix_nodes

@@ -42,6 +42,8 @@ class Header(msgspec.Struct):
     unmodelled: list[str]
     knobs: dict[str, int | float | str]
     graph_sizes: tuple[_Size, ...] | None = None  # For steps with a prefill. None if not recorded.
+    draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0
+    draft_method: Literal["eagle", "mtp", "multi-module-mtp", "ngram"] | None = None
 
 
 class Row(msgspec.Struct):
@@ -67,6 +69,10 @@ class Row(msgspec.Struct):
     tenant: str | None = None
     skips_cache: bool = False
     spent: dict[str, _Count] | None = None  # Until its first token, by `SPENT_ON`.
+    id_digest: str | None = None
+    # Under speculative decoding: its steps after its first token, and their drafted tokens.
+    decode_steps: _Count = 0
+    drafts: _Count = 0
 
 
 class Step(NamedTuple):
@@ -75,6 +81,7 @@ class Step(NamedTuple):
     decode_context: _Count  # Summed.
     longest_decode_context: _Tokens
     chunks: list[tuple[_Tokens, _Tokens]]  # New tokens, and context.
+    drafts: _Tokens = 0
 
 
 class Block(msgspec.Struct):

@@ -48,7 +48,7 @@ class Outcomes:
         request = timeline.request
         if timeline.first_token is None:
             self._judge_ttft(timeline, now)
-        elif (gaps := request.num_tokens - request.num_prompt_tokens - 1) > 0:
+        elif (gaps := timeline.pauses) > 0:
             mean_s = (last_output - timeline.first_token) / gaps
             target_s = itl_target_s(asked(request), self._config)
             self._count(request, "itl", mean_s, target_s)

@@ -7,7 +7,6 @@ vLLM's prefill hold gathers the ranks' chunks into the same steps, until a promp
 
 import math
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..adaptive.feature import Feature
@@ -85,7 +84,7 @@ class LockStep(Feature):
         # The other ranks need this one's decodes in every step.
         planner.times_decodes_every = 1
         # Hurrying one prompt slows every rank's decodes, so it gets all the time to its deadline.
-        planner.aims_at = attrgetter("deadline")
+        planner.aims_at = lambda wait: wait.deadline
         self._limit_s = self._needs_s = 0.0
         self._is_late, self._rounds = False, 0
         self._rows: list[list[float]] = []

@@ -36,7 +36,6 @@ def describe(scheduler: Any, knobs: dict[str, object]) -> dict[str, Any]:
     kv_tokens = cache.kv_cache_size_tokens or cache.num_gpu_blocks * scheduler.block_size
     defaults = os.environ.get(_DEFAULTS_VARIABLE)
     unmodelled = {
-        "speculative decoding": config.speculative_config,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "LoRA": config.lora_config,
     }
@@ -56,6 +55,8 @@ def describe(scheduler: Any, knobs: dict[str, object]) -> dict[str, Any]:
         "async_scheduling": bool(config.scheduler_config.async_scheduling),
         "scheduling_policy": config.scheduler_config.policy,
         "graph_sizes": Graphs.of(config).sizes,
+        "draft_tokens": scheduler.num_spec_tokens,
+        "draft_method": _draft_method(scheduler),
         "stock_defaults": [int(each) for each in defaults.split()] if defaults else None,
         "unmodelled": [name for name, is_on in unmodelled.items() if is_on],
         "knobs": knobs,
@@ -77,6 +78,15 @@ def knobs_in_force(scheduler: Any, limits: dict[str, int]) -> dict[str, object]:
         **{name: getattr(config, name) for name in off_values(policy)},
     }
     return {name: 1 if value is True else value for name, value in knobs.items() if value}
+
+
+def _draft_method(scheduler: Any) -> str | None:
+    """Methods that the scheduler treats alike share a name."""
+    if not (speculation := scheduler.vllm_config.speculative_config):
+        return None
+    if speculation.method == "mtp":
+        return "multi-module-mtp" if getattr(scheduler, "num_prefill_lookahead", 1) > 1 else "mtp"
+    return "eagle" if scheduler.num_lookahead_tokens else "ngram"
 
 
 def _kv_bytes(scheduler: Any) -> int:

@@ -69,7 +69,9 @@ class Recorder:
             self._end_run()
 
     def finished(self, timeline: Timeline, now: float) -> None:
-        self.note(request_record(timeline, now, self._block_tokens, self._tenants))
+        self.note(
+            request_record(timeline, now, self._block_tokens, self._tenants, self.writer.engine)
+        )
 
     def stop_sampling_steps(self) -> None:
         self._next_run = float("inf")
@@ -104,14 +106,15 @@ class Recorder:
             self._steps_wanted = _STEPS_PER_RUN
             self._next_run = max(self._next_run, now - _SAVED_UP_S) + _RUN_INTERVAL_S
         self._steps_wanted -= 1
-        decodes, chunks = [], []
+        decodes, chunks, drafts = [], [], 0
         for request_id, tokens in scheduled.items():
             context = self._requests[request_id].num_computed_tokens - tokens
             if tokens <= self._decode_tokens:
                 decodes.append(context)
+                drafts += tokens - 1
             else:
                 chunks.append((tokens, context))
-        return [len(decodes), sum(decodes), max(decodes, default=0), chunks]
+        return [len(decodes), sum(decodes), max(decodes, default=0), chunks, drafts]
 
     def _end_run(self) -> None:
         if self._steps:

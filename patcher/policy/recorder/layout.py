@@ -2,7 +2,7 @@
 
 A file is JSON lines: a header, then requests and runs of steps, whose times are microseconds.
 Format 2 added a trial's blocks and events, in seconds since 1970, and optional fields of a request.
-Format 3 added the sizes of the CUDA graphs to the header.
+Format 3 added the sizes of the CUDA graphs, drafts, and a digest of each request's id.
 """
 
 import math

@@ -7,6 +7,7 @@ from ..targets import extra_args_of
 from ..timeline import Timeline
 from ..verdict import retry_after_s
 from .layout import named_blocks, with_the_rest
+from .request_ids import digest_of_engine_id
 from .tenants import shown_tenant
 
 Record = dict[str, Any]
@@ -18,7 +19,7 @@ _LONGEST_TARGET_MS = 1e9
 
 
 def request_record(
-    timeline: Timeline, ended: float, block_tokens: int, tenants: Container[str] | None
+    timeline: Timeline, ended: float, block_tokens: int, tenants: Container[str] | None, engine: str
 ) -> Record:
     """Plain values only, so that the request's tokens and images do not wait for a slow disk."""
     request: Any = timeline.request
@@ -34,6 +35,7 @@ def request_record(
         return int((moment - timeline.arrived) * 1e6)
 
     record = {
+        "id_digest": digest_of_engine_id(request.request_id, engine),
         "arrival": int(request.arrival_time * 1e6),
         "queued": since_arrival(timeline.queued),
         "finished": since_arrival(ended),
@@ -55,6 +57,8 @@ def request_record(
     unless_zero = {
         "priority": request.priority,
         "preemptions": request.num_preemptions,
+        "decode_steps": timeline.decode_steps,
+        "drafts": timeline.drafts,
         "skips_cache": getattr(request, "skip_reading_prefix_cache", False),
         "spent": {name: int(seconds * 1e6) for name, seconds in spent.items()},
         "tenant": shown_tenant(extra_args, tenants),

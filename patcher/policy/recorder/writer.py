@@ -25,7 +25,8 @@ _RECORDS_PER_WRITE = 32
 class Writer:
     def __init__(self, folder: Path, header: Record, secret: bytes, logger: Logger) -> None:
         self._folder, self._header, self._logger = folder, header, logger
-        self.peers = Peers(folder, header["engine"])
+        self.engine: str = header["engine"]
+        self.peers = Peers(folder, self.engine)
         self._encode = msgspec.json.Encoder().encode_lines
         self._files = RotatingFiles(folder, self._encode([header]))
         key = hashlib.blake2s(secret).digest()

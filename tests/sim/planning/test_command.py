@@ -62,9 +62,19 @@ def test_the_bounds_rule_out_without_simulating(plan, capsys, monkeypatch, flags
         ("--gpu h100 --ttft-ms 500 --kv-tokens 9000", "needs one --gpu and"),
         ("--gpu h100 --ttft-ms 500 --rate 1 --concurrency 4", "--rate needs arrival times"),
         ("--gpu h100 --ttft-ms 500 -o fleet.yaml", "add --kubernetes"),
-        ("--gpu h100 --ttft-ms 500 --kubernetes env", "needs --output"),
+        ("--gpu h100 --ttft-ms 500 --draft-tokens 3", "give both --draft-tokens and"),
     ],
 )
 def test_flags_that_are_refused(plan, capsys, flags, message):
     assert plan(flags)
     assert message in capsys.readouterr().err
+
+
+def test_drafts_meet_a_tpot_that_no_step_does_and_kubernetes_args_need_no_file(
+    plan, commands_share_it, capsys
+):
+    flags = "--gpu h100 --tensor-parallel-size 1 --tpot-ms 1.5 --kubernetes args --max-gpus 2"
+    assert plan(flags) == 1
+    assert plan(f"{flags} --draft-tokens 3 --draft-acceptance 1") == 0
+    printed = capsys.readouterr()
+    assert "args:\n" in printed.out and "add your --speculative-config" in printed.err

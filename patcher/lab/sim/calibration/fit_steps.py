@@ -99,7 +99,8 @@ def _shape(step: Step) -> tuple[list[int], list[int]]:
     others = max(0, step.decodes - 1)
     mean = (step.decode_context - step.longest_decode_context) // max(1, others)
     contexts = [step.longest_decode_context][: step.decodes] + [mean] * others
-    tokens = [1] * step.decodes + [new for new, _ in step.chunks]
+    each, more = divmod(step.drafts, max(1, step.decodes))
+    tokens = [1 + each + (n < more) for n in range(step.decodes)] + [new for new, _ in step.chunks]
     return tokens, contexts + [old for _, old in step.chunks]
 
 

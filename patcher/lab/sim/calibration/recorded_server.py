@@ -9,7 +9,7 @@ from patcher.lab.sim.calibration.fit_steps import fit_steps
 from patcher.lab.sim.calibration.reach import describe_measurements
 from patcher.lab.sim.cost import DefaultGraphs, Machine
 from patcher.lab.sim.cost_file import CostFile
-from patcher.lab.workload.recording_files import Header, Recording
+from patcher.lab.workload.recording_files import Block, Header, Recording
 from patcher.rewrite.install import find_install
 from patcher.rewrite.releases import TESTED_RELEASES
 from patcher.serve.knobs.resolve import resolve
@@ -33,11 +33,15 @@ class RecordedServer:
     def settings(self) -> Settings:
         return self.settings_at(None)
 
+    def block_at(self, arrival_us: int) -> Block | None:
+        """Of a trial."""
+        blocks = (b for header, b in self.recording.blocks if header.engine == self.header.engine)
+        return next((b for b in blocks if b.at <= arrival_us / 1e6 < b.at + b.seconds), None)
+
     def settings_at(self, arrival_us: int | None) -> Settings:
         """In a trial they depend on the time. What only repeats vLLM's default is left unset."""
-        knobs, at = self.header.knobs, (arrival_us or 0) / 1e6
-        blocks = (b for header, b in self.recording.blocks if header.engine == self.header.engine)
-        if any(block.stock and block.at <= at < block.at + block.seconds for block in blocks):
+        knobs = self.header.knobs
+        if (block := self.block_at(arrival_us or 0)) and block.stock:
             knobs = {
                 k: v
                 for k, v in knobs.items()

@@ -33,7 +33,7 @@ class Bounds:
         """Of the requests, those that meet the targets with the server to themselves."""
 
         def is_met(request: Request, cached: int) -> bool:
-            result = _when_idle(machine.cost, request, cached)
+            result = _when_idle(machine, request, cached)
             own = targets_of(result, targets)
             return _fits(request, machine) and (own is None or own.is_met(result))
 
@@ -43,7 +43,7 @@ class Bounds:
         """Fewer would fall behind, even if batches were so large that weights were free to read."""
         token_us = _least_token_us(machine.cost)
         busy_s = sum(
-            _least_work_s(machine.cost, token_us, request, cached)
+            _least_work_s(machine, token_us, request, cached)
             for request, cached in self._requests
             if _fits(request, machine)
         )
@@ -54,15 +54,21 @@ def _fits(request: Request, machine: Machine) -> bool:
     return request.prompt_tokens + request.output_tokens <= machine.shape.max_model_len
 
 
-def _when_idle(cost: CostModel, request: Request, cached: int) -> RequestResult:
-    prompt = request.prompt_tokens
+def _fewest_steps(machine: Machine, tokens: int) -> int:
+    """As if every draft were accepted."""
+    return ceil(tokens / (1 + machine.shape.draft_tokens))
+
+
+def _when_idle(machine: Machine, request: Request, cached: int) -> RequestResult:
+    prompt, cost = request.prompt_tokens, machine.cost
     result = RequestResult(request.id, 0, prompt, alone_s=cost.alone_seconds(prompt))
     result.service_tier = request.service_tier
     result.target_ttft_ms, result.target_itl_ms = request.target_ttft_ms, request.target_itl_ms
     saved_s = cost.step_seconds([prompt], [0]) - cost.step_seconds([prompt - cached], [cached])
     result.add_tokens(first_s := cost.alone_seconds(prompt) - saved_s)
     if (later := request.output_tokens - 1) > 0:
-        result.add_tokens(first_s + later * cost.step_seconds([1], [prompt]), later)
+        result.pauses = _fewest_steps(machine, later)
+        result.add_tokens(first_s + result.pauses * cost.step_seconds([1], [prompt]), later)
     return result
 
 
@@ -73,9 +79,11 @@ def _least_token_us(cost: CostModel) -> float:
     return cost.per_token_us + cost.serial_per_token_us + measured_us
 
 
-def _least_work_s(cost: CostModel, token_us: float, request: Request, cached: int) -> float:
+def _least_work_s(machine: Machine, token_us: float, request: Request, cached: int) -> float:
+    cost = machine.cost
     new, decodes = request.prompt_tokens - cached, max(0, request.output_tokens - 1)
     layers_us = token_us * (new + decodes)
     attention_ns = cost.per_attention_pair_ns * new * (cached + new / 2)
-    attention_ns += cost.per_cached_token_ns * decodes * (request.prompt_tokens + decodes / 2)
-    return (layers_us + cost.per_request_us * decodes) / 1e6 + attention_ns / 1e9
+    steps = _fewest_steps(machine, decodes)
+    attention_ns += cost.per_cached_token_ns * steps * (request.prompt_tokens + decodes / 2)
+    return (layers_us + cost.per_request_us * steps) / 1e6 + attention_ns / 1e9

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from vllm.pooling_params import PoolingParams
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.outputs import DraftTokenIds
 
 from tests.policy.on_vllm.harness import image
 
@@ -37,7 +36,6 @@ class Playback:
             if not any(batch.tokens for batch in server.in_flight):
                 self._wait()
             server.catch_up()
-            self._propose_drafts()
             self.step += 1
         # The engine goes on stepping while a connector has copies to finish.
         while server.in_flight or scheduler.has_requests():
@@ -116,10 +114,3 @@ class Playback:
         if next_s == math.inf or server.scheduler.has_unfinished_requests():
             next_s = server.now + EMPTY_STEP_S * self.scenario.slowdown
         server.now = max(server.now, next_s)
-
-    def _propose_drafts(self):
-        """Under async scheduling vLLM puts in placeholders of its own."""
-        if self.scenario.drafter and not self.scenario.overlapped:
-            names = [request.request_id for request in self.server.scheduler.running]
-            drafts = DraftTokenIds(names, [[11, 12, 13] for _ in names])
-            self.server.scheduler.update_draft_token_ids(drafts)

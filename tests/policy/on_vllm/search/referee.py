@@ -26,6 +26,8 @@ class Referee:
         self.changed_s = 0.0
         self.block = scenario.shape.block_size
         self.dense = not (scenario.shape.hybrid or scenario.shape.window)
+        # Several MTP modules read ahead, so vLLM leaves a prompt's last chunk at least this long.
+        self.least_tail = max(1, getattr(self.scheduler, "num_prefill_lookahead", 1))
         # What makes vLLM leave a step's plan.
         self.upsets = (
             self.a_running_request_found_no_block,
@@ -217,7 +219,8 @@ class Referee:
 
     def split(self):
         ends = {request: request.num_computed_tokens for request in self.step.chunks}
-        return [r for r, end in ends.items() if end % self.block and end < r.num_tokens - 1]
+        inside = (r for r, end in ends.items() if end < r.num_tokens - self.least_tail)
+        return [request for request in inside if ends[request] % self.block]
 
     def arrival(self, request):
         return self.scenario.arrivals[int(request.request_id)]

@@ -5,10 +5,10 @@ from functools import partial
 from unittest import mock
 
 from patcher.lab.engine.core import graph_arguments
-from patcher.lab.engine.shape import ModelShape
+from patcher.lab.engine.shape import DRAFT_METHODS, ModelShape
 from patcher.lab.sim.cost import SMOOTH
 from patcher.lab.sim.effects import Effects
-from tests.policy.on_vllm.harness import Server, adaptive, eagle, slots
+from tests.policy.on_vllm.harness import Server, adaptive, slots
 
 PREFIX_LENGTH = 200
 LEAST_TARGET_MS = 5
@@ -61,6 +61,8 @@ class Scenario:
     stages: int = 1
     throttle_every: int = 1
     drafter: bool = False
+    draft_method: str = "eagle"
+    acceptance: float = 0.0
     tier_tokens: int = 0
     # An operator stops admission at this step, until the running requests have drained.
     drain_at: int | None = None
@@ -123,8 +125,6 @@ class Scenario:
             "pipeline_parallel_size": self.stages,
             "disable_chunked_mm_input": self.whole_images,
         }
-        if self.drafter:
-            defaults |= eagle()
         if self.tier_tokens:
             defaults["kv_offloading_size"] = self.tier_tokens / TOKENS_PER_GIB
         if self.pooling:
@@ -140,14 +140,16 @@ class Scenario:
         return server
 
     def _build(self, arguments):
+        drafts = {"draft_method": self.draft_method, "draft_acceptance": self.acceptance}
+        shape = replace(self.shape, draft_tokens=3 * self.drafter, **drafts)
         try:
-            return Server(self.shape, self.budget, self.seqs, **arguments)
+            return Server(shape, self.budget, self.seqs, **arguments)
         except ValueError as error:
             if "V1" not in str(error):
                 raise
         # Some releases run an async pipeline only on the V2 runner, which a GPU host would pick.
         with mock.patch("vllm.config.vllm.HAS_TRITON", True):
-            return Server(self.shape, self.budget, self.seqs, **arguments)
+            return Server(shape, self.budget, self.seqs, **arguments)
 
 
 def as_written(value):
@@ -204,8 +206,14 @@ def crowded(rng):
     )
 
 
-def with_a_drafter(rng):
-    return replace(crowded(rng), drafter=True, stages=1)
+def with_a_drafter(rng, draw=crowded):
+    scenario = replace(draw(rng), drafter=True, stages=1, overlapped=rng.random() < 0.7)
+    acceptance = rng.choice([0, 0.3, 0.7, 1])
+    return replace(scenario, draft_method=rng.choice(DRAFT_METHODS), acceptance=acceptance)
+
+
+def timed_with_a_drafter(rng):
+    return with_a_drafter(rng, timed)
 
 
 def with_a_drain(rng):

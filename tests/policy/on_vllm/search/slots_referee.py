@@ -61,10 +61,11 @@ class SlotsReferee(Referee):
         for_drafts = self.scheduler.num_spec_tokens * sum(
             step.chunks[r] == 1 for r in step.admitted
         )
-        self.require(step.idle <= for_drafts, "shares: budget idled", *self.upsets)
+        for_tails = (self.least_tail - 1) * len(step.partial)
+        self.require(step.idle <= for_drafts + for_tails, "shares: budget idled", *self.upsets)
         if len(step.partial) > 1 and all(request in step.partial for request in step.chunks):
             shares = [step.chunks.get(request, 0) for request in step.partial]
-            self.require(max(shares) - min(shares) <= 1, "shares: uneven", *self.upsets)
+            self.require(max(shares) - min(shares) <= self.least_tail, "shares: uneven", *self.upsets)
 
     def check_rotation(self):
         step = self.step

@@ -34,6 +34,7 @@ def seeds(pytestconfig):
         (properties.adaptive_rules, scenarios.with_a_drafter, 12),
         (properties.adaptive_rules, scenarios.with_a_drain, 8),
         (properties.adaptive_rules, scenarios.timed, 8),
+        (properties.adaptive_rules, scenarios.timed_with_a_drafter, 3),
         (properties.adaptive_rules, scenarios.timed_without_a_target, 8),
         (properties.holding_rules, scenarios.classes_without_a_target, 15),
         (properties.adaptive_rules, scenarios.with_a_flood, 3),
