@@ -20,7 +20,7 @@ from benchmarks.quality.policies.settings import (
 from benchmarks.quality.regret.bound import Times, beside_stock, shares_of_bound
 from patcher.lab.report.text import format_table
 from patcher.lab.results import Summary
-from patcher.lab.sim.cost import REFERENCE
+from patcher.lab.sim.cost import SMOOTH
 from patcher.lab.sim.job import Job
 from patcher.lab.sim.machines import find_machine
 from patcher.lab.sim.simulator import Simulator
@@ -79,7 +79,7 @@ def on_a_prefill_node(simulator: Simulator, trace: Trace) -> str:
     """A router asks such a node for one token."""
     trace = replace(trace, requests=[each._replace(output_tokens=1) for each in trace.requests])
     paced, at_once = (
-        simulator.run_all(beside_stock(each, REFERENCE, async_scheduling=True))
+        simulator.run_all(beside_stock(each, SMOOTH, async_scheduling=True))
         for each in (trace, trace.scale_time(0))
     )
     rows = []

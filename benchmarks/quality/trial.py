@@ -29,7 +29,7 @@ from patcher.lab.results.summarise import summarise
 from patcher.lab.results.summary import DEFAULT_SHORT_TOKENS
 from patcher.lab.results.trial import Conclusion, conclude
 from patcher.lab.results.trial_evidence import Evidence, Figure, gather
-from patcher.lab.sim.cost import REFERENCE, Machine
+from patcher.lab.sim.cost import SMOOTH, Machine
 from patcher.lab.sim.job import Job
 from patcher.lab.workload import Request, Trace, load_trace
 from patcher.lab.workload.prefix_tree import ROOT, PrefixTree
@@ -37,7 +37,7 @@ from patcher.lab.workload.recording_files import load_recording
 from patcher.rewrite.releases import TESTED_RELEASES
 
 # Slow, so that its traffic takes few steps.
-SLOW = Machine("slow", REFERENCE.cost.scaled(20), ModelShape(8192, 100_000, 128), 2048, 64)
+SLOW = Machine("slow", SMOOTH.cost.scaled(20), ModelShape(8192, 100_000, 128), 2048, 64)
 SLOW_TARGETS = Targets(ttft_ms=2000)
 ADAPTIVE = {"prefill_policy": "adaptive"}
 MEAN_TTFT = Figure("all", "ttft_ms")
@@ -194,7 +194,7 @@ def mooncake(seed: int, traces: Path) -> Iterator[str]:
     kept = [r for r in whole.requests if first_s <= r.arrival_s < first_s + 7200]
     trace = replace(whole, requests=kept).select()
     evidence = run_trial(
-        trace, REFERENCE, Targets(ttft_ms=2000, tpot_ms=50), seed, rough=True, **ADAPTIVE
+        trace, SMOOTH, Targets(ttft_ms=2000, tpot_ms=50), seed, rough=True, **ADAPTIVE
     )
     yield report(seed, evidence, last := conclude(evidence.cells))
     gains = [each.figure for each in last.estimates if each.verdict == "better"]
@@ -209,7 +209,7 @@ def contaminated(seed: int) -> Iterator[str]:
     yield f"overload, {report(seed, evidence, conclude(evidence.cells))}"
     agents = load_trace("agents", seed=seed).paced(32, None, 900)
     knobs = ADAPTIVE | {"max_cold_wait_s": 360}
-    evidence = run_trial(agents, REFERENCE, SLOW_TARGETS, seed, rough=True, **knobs)
+    evidence = run_trial(agents, SMOOTH, SLOW_TARGETS, seed, rough=True, **knobs)
     yield f"agents, {report(seed, evidence, conclude(evidence.cells))}"
 
 

@@ -41,3 +41,15 @@ def test_no_modules_import_each_other():
     }
     assert any(graph.values())
     TopologicalSorter(graph).prepare()
+
+
+def test_a_feature_stands_alone():
+    """It imports no other feature, and reaches no private member but its own."""
+    catalogue = set(imported_modules(PACKAGE / "features/catalogue.py"))
+    assert len(catalogue) > 1
+    for module in catalogue:
+        path = PACKAGE.joinpath(*module).with_suffix(".py")
+        assert not catalogue & set(imported_modules(path)), path
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and re.match(r"_(?!_|replace|fields)", node.attr):
+                assert ast.unparse(node.value) == "self", f"{path}:{node.lineno}"

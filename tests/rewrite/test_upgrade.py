@@ -18,7 +18,9 @@ def sources(tree):
     return {name: entry for name, entry in tree.snapshot().items() if name.endswith(".py")}
 
 
-@pytest.mark.parametrize("earlier_tool", [slow("887602f"), "6df6148"], indirect=True)
+@pytest.mark.parametrize(
+    "earlier_tool", [slow("887602f"), slow("6df6148"), "7d7e368"], indirect=True
+)
 @pytest.mark.parametrize("version", ["0.24.0", slow("0.35.0")])
 def test_it_upgrades_in_one_run_and_reverts_byte_for_byte(version, earlier_tool, tmp_path):
     tree = Tree.stock(version, tmp_path / "upgraded")

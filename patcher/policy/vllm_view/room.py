@@ -27,16 +27,18 @@ class Room:
         `leave` is how many blocks must stay free besides.
         """
         free = self._spare() - blocks
+        # A prefix that it shares stays taken when its other readers have ended.
+        in_the_end = max(blocks, self._blocks(request.num_tokens))
         # With nothing running no room will free up, so vLLM's own check has the last word.
         if (self._scheduler.running or self._admitted) and (
             free < leave
-            or blocks > self._for_passers
+            or in_the_end > self._for_passers
             # Twice, so that the prompt can go on decoding for as long as it took to read.
             or self._outgrows(free, 2 * steps)
         ):
             return False
         self._free = free
-        self._for_passers -= blocks
+        self._for_passers -= in_the_end
         self._admitted.append(request)
         return True
 
@@ -68,7 +70,6 @@ class Room:
         taken = self._pool.num_gpu_blocks - self._spare()
         later = taken * tokens / max(1, sum([r.num_tokens for r in owners]))
         later = max(later, self._blocks(tokens))
-        # A prefix that it shares stays when its other readers have ended.
         whole = max(blocks, self._blocks(request.num_tokens))
         self._for_passers = min(self._for_passers, self._pool.num_gpu_blocks - whole - later)
         return self._spare() + later < blocks and self._for_passers > 0

@@ -112,11 +112,12 @@ class AdaptiveReferee(Referee):
         return knows_decodes and larger >= self.steps_to_learn
 
     def check_target(self):
-        """A step keeps the target, or the policy counts a reason that is true."""
+        """A step keeps the target or its decodes' own time, or the policy counts a true reason."""
         step = self.step
         if not step.chunks or (target_s := self.target_s()) == math.inf:
             return
-        is_kept = step.seconds <= STRETCH * target_s or self.size()[0] <= self.least_chunk
+        most_s = STRETCH * max(target_s, self.seconds_with(0))
+        is_kept = step.seconds <= most_s or self.size()[0] <= self.least_chunk
         misjudged = self.its_size_was_new, self.the_learned_time_was_a_little_off
         self.require(is_kept or self.growth, "target: missed", *misjudged)
         is_true = {"kv_room": self.kv_room_is_short}.get(self.growth, self.keeping_it_is_costly)

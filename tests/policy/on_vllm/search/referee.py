@@ -219,8 +219,7 @@ class Referee:
 
     def split(self):
         ends = {request: request.num_computed_tokens for request in self.step.chunks}
-        inside = (r for r, end in ends.items() if end < r.num_tokens - self.least_tail)
-        return [request for request in inside if ends[request] % self.block]
+        return [r for r, end in ends.items() if end % self.block and end < r.num_tokens - 1]
 
     def arrival(self, request):
         return self.scenario.arrivals[int(request.request_id)]

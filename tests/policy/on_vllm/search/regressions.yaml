@@ -540,3 +540,36 @@ a hybrid prompt starts with one token:
     overlapped: true
     stages: 2
     throttle_every: 3
+
+a passer shares an earlier prompt's prefix:
+  holds: adaptive_rules
+  scenario:
+    shape: {max_model_len: 1024, kv_tokens: 1024, block_size: 32}
+    budget: 257
+    seqs: 2
+    arrivals:
+    - {length: 513, output: 5, step: 11, seconds: 0.001, session: 0}
+    - {length: 478, output: 20, step: 2, seconds: 0.043, session: 1}
+    - {length: 573, output: 20, step: 10, seconds: 0.046, family: 1, session: 2}
+    - {length: 528, output: 5, step: 14, seconds: 0.029, family: 1, session: 3}
+    - {length: 596, output: 20, step: 14, seconds: 0.038, family: 1, session: 3}
+    threshold: 100
+    target_ms: 9
+    overlapped: true
+    throttle_every: 2
+    cold_wait_s: 0.15
+
+the decodes alone miss a target of their own:
+  holds: adaptive_rules
+  scenario:
+    shape: {max_model_len: 8192, kv_tokens: 9500, block_size: 128}
+    budget: 16384
+    seqs: 64
+    arrivals:
+    - {length: 1297, output: 25, flex: true, itl_ms: 9.0}
+    - {length: 1759, output: 2, seconds: 0.149, ttft_ms: 540, itl_ms: 36}
+    - {length: 939, output: 10, seconds: 0.229, flex: true, itl_ms: 9.0}
+    - {length: 1080, output: 5, seconds: 0.385, flex: true, itl_ms: 9.0}
+    - {length: 822, output: 2, seconds: 0.402, itl_ms: 9.0}
+    target_ms: 18
+    slowdown: 3

@@ -209,7 +209,9 @@ def crowded(rng):
 def with_a_drafter(rng, draw=crowded):
     scenario = replace(draw(rng), drafter=True, stages=1, overlapped=rng.random() < 0.7)
     acceptance = rng.choice([0, 0.3, 0.7, 1])
-    return replace(scenario, draft_method=rng.choice(DRAFT_METHODS), acceptance=acceptance)
+    # With several modules, vLLM's own cuts leave some of a hybrid model's prompts stuck.
+    methods = [m for m in DRAFT_METHODS if not (scenario.shape.hybrid and m == "multi-module-mtp")]
+    return replace(scenario, draft_method=rng.choice(methods), acceptance=acceptance)
 
 
 def timed_with_a_drafter(rng):

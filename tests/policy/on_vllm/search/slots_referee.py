@@ -65,7 +65,9 @@ class SlotsReferee(Referee):
         self.require(step.idle <= for_drafts + for_tails, "shares: budget idled", *self.upsets)
         if len(step.partial) > 1 and all(request in step.partial for request in step.chunks):
             shares = [step.chunks.get(request, 0) for request in step.partial]
-            self.require(max(shares) - min(shares) <= self.least_tail, "shares: uneven", *self.upsets)
+            self.require(
+                max(shares) - min(shares) <= self.least_tail, "shares: uneven", *self.upsets
+            )
 
     def check_rotation(self):
         step = self.step
