@@ -23,8 +23,8 @@ class _Rule(NamedTuple):
     complaint: str
 
 
-def _needs(knob: str, other: str, why: str) -> _Rule:
-    return _Rule(knob, other, lambda values: values.get(other), f"needs {{other}} {why}")
+def _needs(knob: str, other: str, complaint: str) -> _Rule:
+    return _Rule(knob, other, lambda values: values.get(other), complaint)
 
 
 def _is_adaptive(values: Values) -> bool:
@@ -44,8 +44,16 @@ _RULES = (
         lambda values: values["max_long_partial_prefills"] <= values.get(_SLOTS, 1),
         "cannot exceed {other}, which is 1 when unset; set {other} to {value} or more",
     ),
-    _needs("shed_late", "target_ttft_ms", "to judge by, such as 2000"),
-    _needs("tenant_weights", "tenant_header", "to tell the tenants apart, such as x-tenant-id"),
+    _needs(
+        "shed_late",
+        "target_ttft_ms",
+        "needs a target to judge by; set {other} to a value such as 2000",
+    ),
+    _needs(
+        "tenant_weights",
+        "tenant_header",
+        "needs a header that names the tenants; set {other} to a value such as x-tenant-id",
+    ),
 )
 
 

@@ -70,7 +70,7 @@ def test_the_diff_writes_nothing_and_is_the_patch(tree, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["v1/core/sched/scheduler.py", "_prefill/server/settings.py"])
+@pytest.mark.parametrize("name", ["v1/core/sched/scheduler.py", "_prefill/engine/settings.py"])
 def test_a_later_edit_is_reported_and_never_destroyed(patched, name):
     with (patched.package / name).open("a") as stream:
         stream.write("HOTFIX = 1\n")
@@ -81,7 +81,7 @@ def test_a_later_edit_is_reported_and_never_destroyed(patched, name):
 
 
 def test_a_missing_policy_file_is_found_and_repaired(patched):
-    (patched.package / "_prefill/server/settings.py").unlink()
+    (patched.package / "_prefill/engine/settings.py").unlink()
     assert patched.run("--check")["state"] == "partial"
     assert [patched.code(), patched.code("--check")] == [0, 0]
 
@@ -118,7 +118,7 @@ def test_a_tree_patched_by_an_older_tool_upgrades_in_one_run(tree, monkeypatch):
     with monkeypatch.context() as older:
         files = payload.policy_files() | {
             "_prefill/gone.py": b"",
-            "_prefill/server/settings.py": b"OLD = 1\n",
+            "_prefill/engine/settings.py": b"OLD = 1\n",
         }
         older.setattr(plan, "policy_files", lambda left_out: files)
         older.setattr(operations, "fingerprint", lambda: "older")

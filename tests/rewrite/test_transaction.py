@@ -162,7 +162,7 @@ def test_modes_are_kept_and_new_files_ignore_the_umask(tree):
         os.umask(umask)
     assert tree.scheduler.stat().st_mode & 0o777 == 0o440
     for new, model in [
-        ("_prefill/server/settings.py", "__init__.py"),
+        ("_prefill/engine/settings.py", "__init__.py"),
         ("_prefill", "."),
         (".vllm-prefill", "."),
     ]:

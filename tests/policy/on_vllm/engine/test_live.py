@@ -166,7 +166,7 @@ def test_an_idle_engine_is_woken_and_reports_the_change(live):
         ("trial_minutes: 10\n", "needs a folder to record in"),
         ("max_num_batched_tokens: 8K\n", "above 4096, which needs a restart"),
         ("max_num_batched_tokens: 8\nmax_num_seqs: 20\n", "below 20"),
-        ("shed_late: on\n", "needs --target-ttft-ms"),
+        ("shed_late: on\n", "set --target-ttft-ms"),
         ("format: 2\n", "sets format to '2'"),
     ],
     ids=lambda value: repr(value)[:30],

@@ -73,7 +73,7 @@ def test_the_flags_default_to_stock(log):
         ({**adaptive(), "distributed_executor_backend": "external_launcher"}, "reads a clock"),
         ({"tenant_header": "x-tenant"}, "needs the adaptive policy"),
         ({**adaptive(), "tenant_header": "x tenant"}, "must be the name of an HTTP header"),
-        ({**adaptive(), "tenant_weights": "a=3"}, "needs --tenant-header"),
+        ({**adaptive(), "tenant_weights": "a=3"}, "set --tenant-header"),
         ({**TENANTS, "tenant_weights": "a=3,a=1"}, "name a only once"),
         ({**adaptive(), "prefill_trial_minutes": 5}, "needs a folder to record in"),
         ({**adaptive(), "prefill_trial_minutes": -5}, "trial-minutes must be a number above 0"),

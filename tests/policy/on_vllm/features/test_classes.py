@@ -6,7 +6,6 @@ from unittest import mock
 
 import msgspec
 import pytest
-from vllm._prefill.features.classes import Classes
 from vllm._prefill.verdict import retry_after_s
 from vllm.v1.core.sched.interface import PauseState
 
@@ -258,7 +257,7 @@ def test_when_flex_work_has_ended_no_step_looks_for_it():
     server.submit("flex", 100, output=3, **FLEX)
     until(server, lambda: "flex" in server.finished)
     server.step()
-    with mock.patch.object(Classes, "_decoding_groups") as looks:
+    with mock.patch("vllm._prefill.features.classes.Classes._decoding_groups") as looks:
         prefill(server, "long", 5000)
     assert not looks.called
 

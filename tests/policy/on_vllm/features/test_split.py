@@ -3,7 +3,6 @@
 from statistics import fmean
 
 import pytest
-from vllm._prefill.features.sessions import Sessions
 
 from patcher.lab.workload import load_trace
 from tests.policy.on_vllm.harness import Server, slots
@@ -147,9 +146,8 @@ def test_only_the_prefill_node_refuses_and_it_then_holds_nothing(mode):
 def test_the_decode_node_holds_back_no_prompt_whose_blocks_wait_on_the_other(mode):
     split = Split(decode={"max_cold_wait_s": 60, "seqs": 10}, **ADAPTIVE, **mode)
     node = split.decode
-    sessions = node.policy.planner.feature(
-        Sessions
-    ).room  # as when returning sessions fill the cache
+    # As when returning sessions fill the cache.
+    [sessions] = (each.room for each in node.policy.planner.features if hasattr(each, "room"))
     sessions.note_arrival = lambda *new, note=sessions.note_arrival: note(*new) or True
     split.send(["cold"], 1000, 50)
     split.send(["flex"], 1000, 50, service_tier="flex")
