@@ -114,8 +114,9 @@ class Timelines:
         for timeline, share, is_last_chunk in step.notes.get(self, ()):
             timeline.spend("own", share * step.seconds)
             self.prefill_s += share * step.seconds
-            if is_last_chunk and self._unanswered.get(timeline.request.request_id) is timeline:
-                answered.append(self._unanswered.pop(timeline.request.request_id))
+            request_id = timeline.request.request_id
+            if is_last_chunk and self._unanswered.get(request_id) is timeline:
+                answered.append(self._unanswered.pop(request_id))
         for timeline in answered:
             timeline.waits_for(None, step.ended)
             timeline.first_token, timeline.prefill_s = step.ended, self.prefill_s

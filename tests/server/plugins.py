@@ -21,13 +21,13 @@ def inspect_models_in_this_process():
 
 
 def break_on_demand():
-    from vllm._prefill.step.policy import PrefillPolicy
+    from vllm._prefill.step.step import Step
 
-    sound = PrefillPolicy.admits
+    sound = Step.admits
 
     def admits(*arguments):
         if Path(os.environ["BREAK_IF_THIS_EXISTS"]).exists():
             raise ZeroDivisionError
         return sound(*arguments)
 
-    PrefillPolicy.admits = admits
+    Step.admits = admits

@@ -1,5 +1,6 @@
 """The whole official server, without a model. The tests of a release share one, in this order."""
 
+import contextlib
 import json
 import re
 import threading
@@ -34,9 +35,10 @@ target_ttft_ms: 600000
 min_target_ttft_ms: 1
 shed_late: true
 """
-OFF = "max_num_partial_prefills: 1\n"
-SLOTS = "max_num_partial_prefills: 4\nmax_long_partial_prefills: 4\n"
+OFF = "tenant_header: off\nmax_num_partial_prefills: 1\n"
+SLOTS = "tenant_header: off\nmax_num_partial_prefills: 4\nmax_long_partial_prefills: 4\n"
 TWO_LONG_SLOTS = """
+tenant_header: off
 max_num_partial_prefills: 3
 max_long_partial_prefills: 2
 long_prefill_token_threshold: 500
@@ -150,13 +152,32 @@ def test_only_tenants_with_a_weight_have_a_label(server, client):
     server.wait_until(lambda: labels() == {"team/a", "*"}, 20)
 
 
+@contextlib.contextmanager
+def busy(server):
+    """An idle server refuses nobody. Whatever is sent meanwhile must not reach the workers."""
+    body = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    seen = server.log_file.with_name("extra_args.jsonl")
+    with server.open("/v1/completions", body) as stream:
+        stream.readline()
+        server.wait_until(lambda: server.metric("vllm:num_requests_running") == 1, 20)
+        seen.write_text("")
+        yield
+        assert not seen.read_text()
+    server.wait_until(lambda: server.metric("vllm:num_requests_running") == 0, 20)
+
+
+def test_an_idle_server_refuses_nobody(client):
+    assert post(client, "/v1/completions", IMPOSSIBLE).status_code == 200
+
+
 @pytest.mark.parametrize(("route", "stream"), WAYS_TO_ASK)
 def test_a_header_decides_whether_a_request_is_refused(server, client, route, stream):
+    with busy(server):
+        refused = post(client, route, IMPOSSIBLE, stream=stream)
     generated = server.metric("vllm:generation_tokens_total")
-    refused = post(client, route, IMPOSSIBLE, stream=stream)
     assert (refused.status_code, refused.headers.get("retry-after")) == (422, None)
     assert set(refused.json()["error"]) == {"message", "type", "param", "code"}
-    assert "even on an idle server" in refused.json()["error"]["message"]
+    assert "with nothing ahead of it" in refused.json()["error"]["message"]
 
     for name, value in (("x-slo-tpot-ms", "soon"), ("x-tenant", KEY * 50)):
         bad = post(client, route, {name: value}, stream=stream)
@@ -181,7 +202,7 @@ def test_the_official_clients_do_not_resend_a_prompt_that_is_too_long(server, mo
         (openai, openai.OpenAI(base_url=f"{server.url}/v1", **options).chat.completions.create),
         (anthropic, anthropic.Anthropic(base_url=server.url, **options).messages.create),
     ):
-        with pytest.raises(sdk.UnprocessableEntityError, match="too long") as refused:
+        with busy(server), pytest.raises(sdk.UnprocessableEntityError, match="too long") as refused:
             create(**body)
         assert refused.value.request.headers["x-stainless-retry-count"] == "0"
     # The alert on overload watches the other counter.

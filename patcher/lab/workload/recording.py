@@ -40,7 +40,10 @@ def recorded_drafts(path: Path) -> dict[str, object] | None:
     header = recording.latest
     if not header.draft_tokens:
         return {} if "speculative decoding" in header.unmodelled else None  # as format 2 says it
-    drafts = {"draft_method": header.draft_method or "eagle", "draft_tokens": header.draft_tokens}
+    drafts: dict[str, object] = {
+        "draft_method": header.draft_method or "eagle",
+        "draft_tokens": header.draft_tokens,
+    }
     alike = (row for own, row in recording.requests if own.draft_tokens == header.draft_tokens)
     rows = [row for row in alike if row.decode_steps]
     if drafted := sum(row.drafts for row in rows):

@@ -13,8 +13,8 @@ from .asks import TARGET_HEADERS
 
 _TOO_BUSY = "The server is too busy to meet this request's target for the time to first token."
 _TOO_LONG = (
-    "This prompt is too long to meet its target for the time to first token, even on an idle "
-    "server. Shorten it, or allow more time in the x-slo-ttft-ms header."
+    "This prompt is too long to meet its target for the time to first token, even with nothing "
+    "ahead of it. Shorten it, or allow more time in the x-slo-ttft-ms header."
 )
 
 

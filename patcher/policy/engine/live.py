@@ -86,6 +86,8 @@ class LiveProfile:
 
     def _limits(self, values: dict[str, Any]) -> dict[str, int]:
         for name, value in self._fixed.items():
+            if name == "tenant_header" and values.get(name) is None and _leaves_adaptive(values):
+                continue  # It may be given up with the policy, so that stock stays within reach.
             if values.pop(name, value) != value:
                 raise ValueError(f"changes {name} from {value or 'unset'}, which needs a restart")
         given = {name: values.pop(name) for name in self._most if name in values}
@@ -107,7 +109,7 @@ class LiveProfile:
         """Most start-up knobs of the policy that the file does not choose are dropped."""
         merged = dict(self._at_start)
         policy, slots = policy_of(values), values.get("max_num_partial_prefills")
-        chooses = policy == "adaptive" or slots or "prefill_policy" in values
+        chooses = policy == "adaptive" or _leaves_adaptive(values)
         if policy == "adaptive":
             merged |= off_values("slots") | {THRESHOLD: 0, "prefill_policy": policy}
         elif chooses:
@@ -132,6 +134,11 @@ class LiveProfile:
         except ValueError as why:
             raise ValueError(f"cannot be used: {str(why).removeprefix('vllm-prefill: ')}") from None
         return knobs
+
+
+def _leaves_adaptive(values: dict[str, Any]) -> bool:
+    names_a_policy = values.get("max_num_partial_prefills") or "prefill_policy" in values
+    return bool(names_a_policy) and policy_of(values) != "adaptive"
 
 
 def _check_whole(content: bytes) -> None:

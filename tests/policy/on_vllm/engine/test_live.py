@@ -235,3 +235,16 @@ def test_a_profile_that_turns_shedding_off_may_change_the_policy(live):
     server.change("max_num_partial_prefills: 1\nshed_late: off\n")
     server.step()
     assert in_force(server) == "stock"
+
+
+def test_tenants_can_be_given_up_with_the_policy_and_come_back_with_it(live):
+    server = live(prefill_policy="adaptive", tenant_header="x-tenant", tenant_weights="a=3")
+    server.change("tenant_header: off\n")
+    server.step()
+    assert server.policy.planner.config.tenant_header == "x-tenant"
+    server.change("tenant_header: off\nmax_num_partial_prefills: 1\n")
+    server.step()
+    assert server.policy is None
+    server.change("prefill_policy: adaptive\n")
+    server.step()
+    assert server.policy.planner.config.tenant_weights == {"a": 3}
