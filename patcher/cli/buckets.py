@@ -40,6 +40,8 @@ def main(argv: list[str]) -> int:
     if args.output:
         check_writable(args.output, overwrite=args.force)
     refuse_flags(args, ("hybrid",), "has no effect here; name a hybrid --cost-model instead")
+    drafts = ("draft_method", "draft_tokens", "draft_acceptance")
+    refuse_flags(args, drafts, "has no effect here, as the buckets are for one token a request")
     # The size flags describe the Gaudi server, and reach the machine through its limits.
     settings, machine = settings_from_arguments(args), machine_before_reshaping(args)
     choices = _choices(args, settings, machine)

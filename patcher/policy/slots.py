@@ -65,7 +65,7 @@ class Slots(Planner):
         return {"long_slots_in_use": sum(map(self._is_long, running))}
 
     def _is_long(self, request: Request) -> bool:
-        """The hit is not looked up again once a request runs, so its class then holds."""
+        """The hit is not looked up again once a request runs, so it then stays long or short."""
         left = request.num_tokens - attempt_of(request).hit.cached
         return left > self.config.long_prefill_token_threshold
 

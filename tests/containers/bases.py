@@ -13,6 +13,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+import docker
 import docker.errors
 import pytest
 
@@ -165,3 +166,7 @@ def _import(root, name):
     with subprocess.Popen(["tar", "-cC", root, "."], stdout=subprocess.PIPE) as tar:
         subprocess.run(["docker", "import", *changes, "-", name], stdin=tar.stdout, check=True)
     assert tar.returncode == 0
+
+
+if __name__ == "__main__":
+    print(Bases(docker.from_env(timeout=1800)).cpu())

@@ -91,4 +91,5 @@ def test_an_older_recording_with_drafts_is_not_read_as_one_without(job_of, tmp_p
         job_of("--request", "0")
     job = job_of("--request", "0", "--draft-tokens", "3", "--draft-acceptance", "0.6")
     assert (job.machine.shape.draft_tokens, job.machine.shape.draft_acceptance) == (3, 0.6)
+    assert job.machine.name.endswith("with drafts of 3 tokens, 60% accepted")
     assert not job_of("--request", "0", "--draft-tokens", "0").machine.shape.draft_tokens

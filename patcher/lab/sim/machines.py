@@ -11,6 +11,7 @@ from patcher.lab.sim.cost import BUILT_IN, Machine
 from patcher.lab.sim.cost_file import load_cost_file
 
 _MAX_KV_BLOCKS = 20_000_000  # vLLM makes a Python object for each.
+_WITH_DRAFTS = ", with drafts of "
 
 
 def find_machine(name_or_path: str) -> Machine:
@@ -34,7 +35,10 @@ def reshaped(machine: Machine, **changes: Any) -> Machine:
             )
         shape = replace(shape, block_size=ModelShape.block_size)
     _check(shape)
-    return replace(machine, shape=shape)
+    name = machine.name.partition(_WITH_DRAFTS)[0]
+    if shape.draft_tokens:
+        name += f"{_WITH_DRAFTS}{shape.draft_tokens} tokens, {shape.draft_acceptance:.0%} accepted"
+    return replace(machine, name=name, shape=shape)
 
 
 def _check(shape: ModelShape) -> None:

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
 
+# On the scaled problem. It also keeps the matrix from being singular.
 _TOLERANCE = 1e-9
 
 

@@ -212,7 +212,7 @@ class StepTimeModel:
             )
 
     def _time_on_device(self, steps: Sequence[Work], seconds: float, predicted: float) -> float:
-        """0 if the launch hid it. Fitting such steps would turn the jump into a ramp."""
+        """0 if the launch hid it. Fitting such steps would make a ramp of the jump."""
         if not (beyond := [self.on_device(work) for work in steps if self.is_beyond_graphs(work)]):
             return seconds
         launch_s = self.launch.seconds

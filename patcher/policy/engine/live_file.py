@@ -12,7 +12,9 @@ from ..knobs import LIVE_KNOBS
 from ..profile_text import values_in
 from ..values import Value, clean
 
+# A change must read the same twice, so it applies within a second.
 _POLL_S = 0.5
+# Bytes. A profile is a few lines, so more is the wrong file.
 _LARGEST_FILE = 2**16
 # `off` or 0 takes back what the server was started with.
 _REMOVABLE = {knob.name for knob in LIVE_KNOBS if knob.type and knob.off is None}

@@ -35,6 +35,6 @@ class Verdicts:
 
 
 def _may_be_refused(policy: Any, request: Any) -> bool:
-    # Another server has already computed this prompt, and holds it until it is fetched.
+    # Another server has already computed this prompt, and keeps it until it is fetched.
     prefilled_elsewhere = policy.release.is_remote(request)
     return request.sampling_params is not None and not (request.resumable or prefilled_elsewhere)

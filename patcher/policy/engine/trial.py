@@ -16,6 +16,7 @@ from ..recorder.layout import counted_part
 
 # A block lasts at least this many mean request times, and this many mean gaps between arrivals.
 _DURATIONS, _ARRIVALS = 6, 16
+# Engines hear of each other once a second, so a block must be far longer.
 _SHORTEST_S = 16
 # A trial has at least this many blocks, however slow its requests are. Half as many say nothing.
 _FEWEST_BLOCKS = 32

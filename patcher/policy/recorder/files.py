@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .layout import FILE_PATTERN
 
+# The oldest files are deleted whole, so each is a small part of the folder's limit.
 FILE_BYTES = 8 * 2**20
 FOLDER_BYTES = 128 * 2**20
 # Trials have room of their own, so that later traffic cannot push a verdict out.

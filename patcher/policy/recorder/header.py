@@ -12,6 +12,7 @@ from .layout import FORMAT, KIND
 
 SECRET_VARIABLE = "RECORD_TRACE_SECRET"
 _DEFAULTS_VARIABLE = "RECORD_TRACE_STOCK_DEFAULTS"
+# Characters. A shorter secret could be guessed, and with it a prompt tested.
 _SHORTEST_SECRET = 32
 
 

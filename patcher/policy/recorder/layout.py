@@ -12,7 +12,9 @@ from functools import lru_cache
 KIND = "vllm-prefill recording"
 FORMAT = 3
 FILE_PATTERN = "recording-*.jsonl"
+# Of a prefix's id. Among millions of them, a collision is still rare.
 ID_BYTES = 6
+# Ids are this many tokens apart at a prompt's ends, and twice as far after every so many more.
 FINEST_TOKENS = 64
 _IDS_PER_DOUBLING = 4
 # What the time to a request's first token can go to.

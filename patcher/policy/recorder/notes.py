@@ -15,6 +15,7 @@ Record = dict[str, Any]
 # A tier is the client's text, so only these are written.
 _TIERS = ("flex", "priority")
 _TARGETS = ("target_ttft_ms", "target_itl_ms")
+# Eleven days. A longer target means none.
 _LONGEST_TARGET_MS = 1e9
 
 

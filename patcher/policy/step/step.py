@@ -92,7 +92,7 @@ class Step:
                 self._offered.add(chunk.request)
 
     def _is_anyone_decoding(self) -> bool:
-        """In a pipeline, that is so even in a step that holds no decode."""
+        """In a pipeline, that is so even in a step with no decode."""
         running, paused = self._parts.scheduler.running, self._start.paused
         return not all(request.is_prefill_chunk or request in paused for request in running)
 

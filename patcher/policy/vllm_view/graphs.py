@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Graphs(NamedTuple):
-    # In tokens, rising, for steps that hold a prefill. Empty on a CPU and under --enforce-eager.
+    # In tokens, rising, for steps with a prefill. Empty on a CPU and under --enforce-eager.
     sizes: tuple[int, ...] = ()
     # From 0.36.0, steps of decodes alone may have larger graphs than the others.
     largest_for_decodes: int = 0

@@ -20,7 +20,7 @@ class HostTier:
         return HostTier(*layout) if layout else None
 
     def hit(self, request: Request, at_most: int) -> int:
-        """The tier evicts a prompt from its end, so what it holds can be found by bisection."""
+        """The tier evicts a prompt from its end, so what it has can be found by bisection."""
         hashes, per_block = request.block_hashes, self._hashes_per_block
         count = min(at_most // self._block_size, len(hashes) // per_block)
 

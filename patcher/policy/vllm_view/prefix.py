@@ -71,7 +71,7 @@ class PrefixCache:
         hit.stored = cached if cached > hit.looked_up else 0
 
     def may_be_stored(self, request: Request) -> bool:
-        """Whether only a KV connector can say how much of the prompt it holds, and has not yet."""
+        """Whether only a KV connector can say how much of the prompt it has, and has not yet."""
         if self._scheduler.connector is None or self.tier or request.num_computed_tokens:
             return False
         # Between a prefill and a decode node, the connector's look-up begins the hand-over.

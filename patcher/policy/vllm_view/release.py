@@ -149,7 +149,7 @@ class Release:
         self._scheduler.waiting.prepend_requests(requests)
 
     def state_blocks(self, chunks: int) -> int:
-        """vLLM counts one recurrent state for a prompt. Each chunk in flight holds another."""
+        """vLLM counts one recurrent state for a prompt. Each chunk in flight takes another."""
         return self._state_groups * min(self.steps_in_flight, max(1, chunks))
 
     def lift_prefill_hold(self) -> None:

@@ -22,7 +22,7 @@ class Hit:
     # a preempted request's last output lands.
     looked_up: int = -1
     of_tokens: int = 0
-    # What a KV connector was found to hold, as the end of that prefix. None until it is asked.
+    # What a KV connector was found to have, as the end of that prefix. None until it is asked.
     stored: int | None = None
     # Where a chunk must end for a waiting request to be able to read this prefix.
     checkpoint: int = 0
@@ -72,7 +72,7 @@ class Wait:
     since: float = 0.0
     # Where its work began, and how many tokens that was.
     came_with: tuple[int, int] = (0, 1)
-    # As multiples of its own work, so that they hold at any price: the work that was queued in
+    # As multiples of its own work, so that they are right at any price: the work that was queued in
     # prompts up to about twice its size, and the largest recent backlog.
     behind: float = 0.0
     peak: float = 0.0

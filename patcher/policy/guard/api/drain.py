@@ -16,6 +16,7 @@ from ...api.exchange import error_response
 from ..faults import Method
 
 _PROBES = ("/health", "/ping")
+# How often a stopping server looks whether its requests have ended.
 _POLL_S = 0.05
 
 

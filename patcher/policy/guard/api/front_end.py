@@ -24,7 +24,7 @@ def install_drain(app: Any) -> None:
 def install_reader(app: Any) -> None:
     # A body is buffered only if a policy or the recorder could use what it asks for. A program that
     # embeds vLLM and builds its own arguments may not say, and then it is.
-    knobs = vars(app.state.args) if hasattr(app.state, "args") else {}
+    knobs = _argument(app, "__dict__") or {}
     reads_bodies = "prefill_policy" not in knobs or is_in_use(knobs)
     _install(app, reader.Reader, _argument(app, "tenant_header"), reads_bodies, faults)
 
