@@ -93,6 +93,7 @@ def test_only_vllm_and_the_tool_differ_from_the_base(engine, image, base):
         # The engine writes these into each container.
         "/.dockerenv",
         "/etc/host",
+        "/etc/mtab",
         "/etc/resolv.conf",
     )
     assert SCHEDULER in differing
