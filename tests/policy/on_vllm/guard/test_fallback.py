@@ -1,8 +1,10 @@
 """Whatever fails in our code, vLLM serves every request, and says what it has switched off."""
 
 import random
+import tempfile
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -51,7 +53,9 @@ class OutcomeReferee(Referee):
         self.check_refusals()
 
 
-def play(scenario, folder, watching):
+def play(scenario, parent, watching):
+    # The recorder lists its folder for each new file, so a shared one would grow ever slower.
+    folder = Path(tempfile.mkdtemp(dir=parent))
     (live := folder / "live.yaml").write_text("")
     with mock.patch.object(LiveFile, "watch"):
         server = scenario.server(
