@@ -13,6 +13,7 @@ from patcher.lab import engine
 from patcher.lab.engine.trees import patched_tree
 from patcher.lab.engine.wheels import stock_tree
 from tests.conftest import ON_VLLM
+from tests.launch.helpers import ROOT
 from tests.rewrite.trees import RELEASES
 
 SELF_CONTAINED = """
@@ -30,11 +31,21 @@ print(engine.schedule().tokens)
 """
 
 
+# What differs most on an old release. A run without the slow tests has only these there.
+QUICK = [ROOT / "tests/policy/on_vllm" / name for name in ("api", "backports", "engine", "steps")]
+
+
 @pytest.mark.parametrize(
-    "version", [RELEASES[0], pytest.param(RELEASES[1], marks=pytest.mark.slow), RELEASES[2]]
+    ("version", "folders"),
+    [
+        pytest.param(RELEASES[0], QUICK, id="oldest, in part"),
+        pytest.param(RELEASES[0], ON_VLLM, id="oldest", marks=pytest.mark.slow),
+        pytest.param(RELEASES[1], ON_VLLM, id="middle", marks=pytest.mark.slow),
+        pytest.param(RELEASES[2], ON_VLLM, id="newest"),
+    ],
 )
-def test_the_policy_on_the_real_scheduler(version, pytestconfig):
-    command = [sys.executable, "-m", "pytest", *ON_VLLM, "--vllm", version, "-q"]
+def test_the_policy_on_the_real_scheduler(version, folders, pytestconfig):
+    command = [sys.executable, "-m", "pytest", *folders, "--vllm", version, "-q"]
     command += ["--show-capture=no", "-m", pytestconfig.getoption("markexpr")]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

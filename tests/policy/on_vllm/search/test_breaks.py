@@ -171,7 +171,6 @@ BREAKS = [
 ]
 
 
-@pytest.mark.long_run
 @pytest.mark.parametrize(
     ("complaint", "run", "owner", "name", "sabotage"), BREAKS, ids=[row[0] for row in BREAKS]
 )
