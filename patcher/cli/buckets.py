@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from patcher.cli.draft_arguments import DRAFT_FLAGS
 from patcher.cli.knob_arguments import add_knob_arguments, settings_from_arguments
 from patcher.cli.machine_arguments import (
     add_machine_arguments,
@@ -40,8 +41,9 @@ def main(argv: list[str]) -> int:
     if args.output:
         check_writable(args.output, overwrite=args.force)
     refuse_flags(args, ("hybrid",), "has no effect here; name a hybrid --cost-model instead")
-    drafts = ("draft_method", "draft_tokens", "draft_acceptance")
-    refuse_flags(args, drafts, "has no effect here, as the buckets are for one token a request")
+    refuse_flags(
+        args, DRAFT_FLAGS, "has no effect here, as the buckets are for one token a request"
+    )
     # The size flags describe the Gaudi server, and reach the machine through its limits.
     settings, machine = settings_from_arguments(args), machine_before_reshaping(args)
     choices = _choices(args, settings, machine)

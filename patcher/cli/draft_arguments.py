@@ -10,7 +10,7 @@ from patcher.lab.engine.shape import DRAFT_METHODS
 from patcher.lab.workload.builtin import WORKLOADS
 from patcher.lab.workload.recording import is_recording, recorded_drafts
 
-_FIELDS = ("draft_method", "draft_tokens", "draft_acceptance")
+DRAFT_FLAGS = ("draft_method", "draft_tokens", "draft_acceptance")
 
 
 def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
 def drafts_from_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """Fields of the model's shape. They are worked out once, as a recording is slow to read."""
     if "drafts" not in args:
-        given = {name: value for name in _FIELDS if (value := getattr(args, name)) is not None}
+        given = {name: value for name in DRAFT_FLAGS if (value := getattr(args, name)) is not None}
         args.drafts = given if args.draft_tokens == 0 else _with_the_recorded(args, given)
     return dict(args.drafts)
 
@@ -43,7 +43,7 @@ def _with_the_recorded(args: argparse.Namespace, given: dict[str, Any]) -> dict[
     has_recording = name and name not in WORKLOADS and is_recording(Path(name))
     recorded = recorded_drafts(Path(str(name))) if has_recording else None
     drafts = (recorded or {}) | given
-    if (given or recorded is not None) and not drafts.keys() >= set(_FIELDS[1:]):
+    if (given or recorded is not None) and not drafts.keys() >= set(DRAFT_FLAGS[1:]):
         fix = "give both --draft-tokens and --draft-acceptance, or --draft-tokens 0"
         why = f"{name} is of a server with speculative decoding, but lacks its acceptance; "
         raise UserError(fix if recorded is None else why + fix)

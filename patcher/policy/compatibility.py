@@ -3,13 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .config import policy_of
+from .config import SLOTS_KNOBS, policy_of
 from .knobs import KNOBS, Knob, off_values
 
 _BY_NAME = {knob.name: knob for knob in KNOBS}
 _POLICY, _SLOTS = "prefill_policy", "max_num_partial_prefills"
-# Under stock the threshold is vLLM's own, so the table of knobs gives it no policy.
-SLOTS_KNOBS = (*off_values("slots"), "long_prefill_token_threshold")
 
 Values = Mapping[str, Any]
 

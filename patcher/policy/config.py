@@ -10,7 +10,8 @@ from .values import weights_by_name, weights_text
 POLICIES = ("stock", "slots", "adaptive")
 # Of the model length, as in the vLLM releases that had these flags.
 _DEFAULT_LONG_SHARE = 0.04
-_SLOT_KNOBS = (*off_values("slots"), "long_prefill_token_threshold")
+# Under stock the threshold is vLLM's own, so the table of knobs gives it no policy.
+SLOTS_KNOBS = (*off_values("slots"), "long_prefill_token_threshold")
 _NOT_NUMBERS = ("policy", "by_priority", "tenant_header", "tenant_weights")
 
 
@@ -82,7 +83,7 @@ class Config:
         shown = [
             f"{name}={value:.12g}"
             for name, value in self.knobs().items()
-            if (not is_adaptive if name in _SLOT_KNOBS else value)
+            if (not is_adaptive if name in SLOTS_KNOBS else value)
         ]
         if self.tenant_header:
             shown.append(f"tenant_header={self.tenant_header}")

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..log import logger
 from ..vllm_view.decodes import Decodes
-from ..vllm_view.graphs import Graphs
+from ..vllm_view.graphs import USUAL_LARGEST_GRAPH, Graphs
 from .launch import LaunchTime
 from .regression import fit
 
@@ -40,8 +40,6 @@ _RECENT_STEPS = 5
 SAME = 1.1
 # A launch is worth a line in the log if a graph would make the step this many times as fast.
 _COSTLY_LAUNCH = 1.5
-# Tokens. vLLM captures no larger graph unless it is told to.
-_USUAL_LARGEST_GRAPH = 512
 # Samples are kept apart by the power of two of their prefill tokens, so that no size is forgotten.
 _SIZES, _MOST_SAMPLES_OF_A_SIZE = 16, 64
 
@@ -194,7 +192,7 @@ class StepTimeModel:
         """Once, when a step that a larger graph could cover spends most of its time on the host."""
         if self._has_advised or not self.launch.seconds or self._prefill_samples < _HALF_LIFE:
             return
-        size = min(self.budget, max(_USUAL_LARGEST_GRAPH, 2 * self.graphs.largest))
+        size = min(self.budget, max(USUAL_LARGEST_GRAPH, 2 * self.graphs.largest))
         with_graph_s = self.on_device(Work(Decodes()).with_chunk(0, size))
         # It may have been measured before the curve could tell the device's time from the host's.
         if self.launch.seconds > _COSTLY_LAUNCH * max(

@@ -3,6 +3,9 @@
 from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
+# Tokens. vLLM captures no larger graph unless it is told to.
+USUAL_LARGEST_GRAPH = 512
+
 
 class Graphs(NamedTuple):
     # In tokens, rising, for steps with a prefill. Empty on a CPU and under --enforce-eager.

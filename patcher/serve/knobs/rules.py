@@ -1,7 +1,8 @@
 """Lets a profile's values yield to the user's, and refuses the conflicts that remain."""
 
 from patcher.errors import UserError
-from patcher.policy.compatibility import SLOTS_KNOBS, conflict
+from patcher.policy.compatibility import conflict
+from patcher.policy.config import SLOTS_KNOBS
 from patcher.policy.knobs import Knob
 from patcher.serve.knobs.settings import Setting, Settings
 from patcher.serve.knobs.table import (

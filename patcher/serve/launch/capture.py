@@ -1,12 +1,12 @@
 """Keep the CUDA graph capture size large enough for a full batch of decodes."""
 
 from patcher.errors import UserError
+from patcher.policy.vllm_view.graphs import USUAL_LARGEST_GRAPH
 from patcher.serve.knobs.settings import Setting, Settings
 from patcher.serve.knobs.table import BUDGET, CAPTURE_SIZE, SEQUENCES
 from patcher.serve.launch.arguments import Arguments
 
 _USUAL_SEQUENCES = 256  # vLLM's least default for a server on a GPU.
-USUAL_LARGEST_GRAPH = 512  # tokens
 
 
 def fit_capture_size(settings: Settings, arguments: Arguments) -> None:

@@ -9,8 +9,7 @@ from patcher.lab.client.probes import SMALLEST_BUDGET, Sample
 from patcher.lab.engine.shape import ModelShape
 from patcher.lab.sim.calibration.coefficients import fit_coefficients
 from patcher.lab.sim.cost import CostModel
-from patcher.policy.vllm_view.graphs import Graphs
-from patcher.serve.launch.capture import USUAL_LARGEST_GRAPH
+from patcher.policy.vllm_view.graphs import USUAL_LARGEST_GRAPH, Graphs
 
 _CLEARLY_WORSE = 1.1
 # A server does not report its graphs, so these are taken for vLLM's usual ones.

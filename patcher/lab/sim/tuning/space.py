@@ -9,6 +9,7 @@ from patcher.lab.sim.estimate.gpus import is_at_least
 from patcher.lab.sim.tuning.candidate import Candidate
 from patcher.lab.sim.tuning.trials import Problem
 from patcher.policy.values import Value
+from patcher.policy.vllm_view.graphs import USUAL_LARGEST_GRAPH
 from patcher.serve.knobs.settings import Settings
 from patcher.serve.knobs.table import (
     BUDGET,
@@ -25,7 +26,7 @@ from patcher.serve.knobs.table import (
     Knob,
 )
 from patcher.serve.knobs.vllm_flags import CACHE_WINDOW, FAIR_THRESHOLD, PREFILL_HOLD, Switch
-from patcher.serve.launch.capture import USUAL_LARGEST_GRAPH, largest_graph
+from patcher.serve.launch.capture import largest_graph
 
 Axis = Knob | Switch
 Position = tuple[int, ...]  # A rung of each ladder.
