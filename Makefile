@@ -4,7 +4,6 @@ VLLM ?= 0.36.0
 EXAMPLES ?= 200
 bin = $(VENV)/bin
 ready = $(VENV)/.ready
-demo_tree = build/demo
 gpu_venv = build/gpu-$(VLLM)
 
 # Without bytecode, every import of vLLM takes three times as long.
@@ -26,12 +25,7 @@ $(ready): pyproject.toml patcher/lab/engine/requirements.txt
 setup: $(ready) ## Create .venv with the tool and vLLM's dependencies
 
 demo: $(ready) ## Patch a copy of the official wheel, check it, and compare it with stock
-	@rm -rf $(demo_tree)
-	@$(bin)/python -c 'from patcher.lab.engine.wheels import *; copy_tree(stock_tree("$(VLLM)"), Path("$(demo_tree)"))'
-	$(bin)/vllm-prefill patch --root $(demo_tree)
-	$(bin)/vllm-prefill patch --root $(demo_tree) --check
-	$(bin)/vllm-prefill simulate mixed --vllm $(VLLM) --compare mixed --compare adaptive \
-		--ttft-ms 1000 --ttft-alone-multiple 3 --tpot-ms 50
+	@$(bin)/python -m benchmarks.demo $(VLLM)
 
 serve-cpu: $(ready) ## Serve a small model on this CPU, with Compose's variables; Ctrl-C stops it
 	@exec $(bin)/python -m benchmarks.server.on_cpu $(ARGS)

@@ -13,8 +13,11 @@ LINE_EVERY_S = 15.0
 
 
 @contextmanager
-def progress_bar(total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """Yields what advances it. A total of 0 is unknown."""
+def progress_bar(total: int, unit: str, passes: int = 1) -> Iterator[Callable[[int], object]]:
+    """Yields what advances it. A total of 0 is unknown.
+
+    With several passes over the same things, it shows the mean of how far they have come.
+    """
     with needs_analysis_extra("showing progress"):
         from tqdm import tqdm
     done, start, ended = 0, time.monotonic(), threading.Event()
@@ -22,11 +25,11 @@ def progress_bar(total: int, unit: str) -> Iterator[Callable[[int], object]]:
     def advance(count: int) -> None:
         nonlocal done
         done += count
-        bar.update(count)
+        bar.update(done // passes - bar.n)
 
     def so_far() -> str:
         of = f" of {total:,}" if total else ""
-        return f"{done:,}{of} {unit} in {time.monotonic() - start:.0f} s"
+        return f"{done // passes:,}{of} {unit} in {time.monotonic() - start:.0f} s"
 
     def log() -> None:
         while not ended.wait(LINE_EVERY_S):

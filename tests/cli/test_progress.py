@@ -26,6 +26,14 @@ def test_a_log_gets_lines_even_while_nothing_advances(monkeypatch):
     assert lines[1].startswith("3 of 1,200 requests in ")
 
 
+def test_several_passes_count_each_request_once(capsys):
+    with pytest.raises(KeyboardInterrupt), progress.progress_bar(400, "requests", 3) as advance:
+        advance(400)
+        advance(200)
+        raise KeyboardInterrupt
+    assert "after 200 of 400 requests" in capsys.readouterr().err
+
+
 def test_ctrl_c_with_no_result_says_so(capsys):
     with pytest.raises(KeyboardInterrupt), progress.progress_bar(0, "simulations") as advance:
         advance(2)

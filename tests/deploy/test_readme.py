@@ -73,7 +73,7 @@ def test_a_new_command_is_noticed():
     assert untreated(commands_in(page)) == ["make other", "make new"]
 
 
-@pytest.mark.parametrize(("kind", "job"), [("demo", "simulate"), ("test", "pytest")])
+@pytest.mark.parametrize(("kind", "job"), [("demo", "benchmarks.demo"), ("test", "pytest")])
 def test_the_two_commands_set_up_a_fresh_checkout(project, kind, job):
     [command] = commands(kind)
     steps = shell(f"{command} --dry-run", project)
@@ -84,8 +84,12 @@ def test_the_two_commands_set_up_a_fresh_checkout(project, kind, job):
 def test_the_demo_shows_adaptive_ahead_of_stock(project):
     [command] = commands("demo")
     output = shell(f"{command} {READY_MADE}", project, PYTHONPATH=project)
-    stock, *_, adaptive = re.findall(r"([\d.]+)%", re.search(r"(?im)^inside .*%", output)[0])
+    stock, adaptive = re.findall(r"([\d.]+)%", re.search(r"(?m)^Requests that .*%", output)[0])
     assert float(adaptive) > float(stock)
+    lines = output.strip().splitlines()
+    assert len(lines) <= 23 and max(map(len, lines)) <= 100  # One screen, with the prompt.
+    assert "Who pays: long prompts. " in output and "modelled" in output
+    assert lines[-1].endswith(commands("up")[-1])
 
 
 @pytest.mark.slow
