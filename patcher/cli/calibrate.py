@@ -53,7 +53,10 @@ def main(argv: list[str]) -> int:
     )
     file = replace(file, machine=machine).rounded()
     if poor := [name for name, error in file.fit_error.items() if error > _POOR_FIT]:
-        _note(f"the fit is off by over {_POOR_FIT:.0%} for {', '.join(poor)}")
+        _note(
+            f"the fit is off by over {_POOR_FIT:.0%} for {', '.join(poor)}; "
+            "measure again with more requests, on a machine that does nothing else"
+        )
     if not machine.kv_bytes_per_token:
         _note(
             "the recording does not know kv_bytes_per_token; this cost model cannot be used "
@@ -84,8 +87,8 @@ def _probe(args: argparse.Namespace) -> CostFile:
         file, notes = asyncio.run(calibrate_live(server, options, lambda: advance(1)))
     if not (args.default_budget and args.default_seqs):
         notes.append(
-            "vllm_defaults is what simulations call stock, and a server does not report it; "
-            "check it, or give --default-budget and --default-seqs"
+            "a server does not report vLLM's default budget and sequence count, so vllm_defaults "
+            "is a guess; correct it in the file, or give --default-budget and --default-seqs"
         )
     for note in notes:
         _note(note)

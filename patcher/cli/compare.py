@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,12 +11,13 @@ from statistics import fmean
 from patcher.cli.html_arguments import add_html_arguments, check_html, write_html
 from patcher.cli.target_arguments import add_target_arguments, targets_from_arguments
 from patcher.errors import UserError
-from patcher.lab.report.comparison import target_lines
+from patcher.lab.report.comparison import TERMS, target_lines
 from patcher.lab.report.difference_text import difference_rows, difference_verdict
 from patcher.lab.report.simulation_text import format_knobs
 from patcher.lab.report.tenant_text import format_tenants
-from patcher.lab.report.text import format_table, printable
-from patcher.lab.report.trial_text import trial_json, trial_notes, trial_rows, trial_verdict
+from patcher.lab.report.text import format_table, paragraph, printable
+from patcher.lab.report.trial_text import trial_facts, trial_json, trial_notes, trial_rows
+from patcher.lab.report.trial_verdict import trial_verdict
 from patcher.lab.results import Summary, Targets
 from patcher.lab.results.differences import CONFIDENCE, differences, has_same_settings, is_paired
 from patcher.lab.results.recorded import recorded_run
@@ -42,27 +42,27 @@ def _trial(args: argparse.Namespace) -> int:
     path = Path(args.a)
     check_html(args, path)
     if not (is_recording(path) or os.path.isdir(path)):  # noqa: PTH112
-        raise UserError(f"{path} is no recording; name a trial's folder, or two runs to compare")
+        raise UserError(f"{path} is not a recording; name a trial's folder, or two runs to compare")
     recording, targets = load_recording(path), targets_from_arguments(args)
     evidence = gather(recording, targets, args.short_tokens or DEFAULT_SHORT_TOKENS)
     conclusion = conclude(evidence.cells)
-    verdict = list(trial_verdict(evidence, conclusion))
+    verdict, facts = trial_verdict(evidence, conclusion), list(trial_facts(evidence))
     notes = [*trial_notes(evidence, conclusion), *recording.notes]
     if args.json:
-        print(json.dumps(trial_json(evidence, conclusion, notes), indent=2))
+        print(json.dumps(trial_json(evidence, conclusion, [*facts, *notes]), indent=2))
     else:
         header, *rows = trial_rows(evidence, conclusion)
         table = [format_table(header, rows)] if rows else []
-        print(_filled(verdict), *table, _filled(notes), sep="\n\n")
+        print(_filled(verdict), _filled(facts), *table, _filled(notes), sep="\n\n")
     if args.html:
         from patcher.lab.report.html.trial import trial_page
 
-        write_html(args, trial_page(evidence, conclusion, notes))
+        write_html(args, trial_page(evidence, conclusion, facts, notes))
     return 0
 
 
 def _filled(lines: list[str]) -> str:
-    return "\n".join(textwrap.fill(printable(line), 100) for line in lines)
+    return "\n".join(map(paragraph, lines))
 
 
 def _two_runs(args: argparse.Namespace) -> int:
@@ -101,7 +101,7 @@ def _two_runs(args: argparse.Namespace) -> int:
         header, *rows = difference_rows(found, short_tokens)
         tables = [format_table(header, rows), *format_tenants(summaries)]
         print(_filled(verdict), *tables, "", sep="\n\n", end="")
-        print(*map(printable, [*lines, *target_lines(summaries)]), sep="\n")
+        print(*map(printable, [*lines, TERMS, *target_lines(summaries)]), sep="\n")
     if args.html:
         from patcher.lab.report.html.pages import compare_page
 
@@ -122,9 +122,15 @@ def _load(source: str, notes: list[str]) -> ReportedRun:
     recording = load_recording(path)
     notes += recording.notes
     if recording.blocks:
-        notes.append(f"{source} mixes a trial's two arms; name it alone for the trial's verdict.")
+        notes.append(
+            f"{source} holds a trial, so it mixes stock and the policy. "
+            f"For the verdict, run `vllm-prefill compare {source}`."
+        )
     if any(header.knobs != recording.latest.knobs for header, _ in recording.requests):
-        notes.append(f"{source} mixes several settings; the last one is named.")
+        notes.append(
+            f"{source} was recorded under several settings. Only the last is shown."
+            " For a clean comparison, record each setting in a folder of its own."
+        )
     return recorded_run(recording, as_trace(recording))
 
 
@@ -167,7 +173,8 @@ def _traffic_notes(a: ReportedRun, b: ReportedRun) -> Iterator[str]:
     }
     for name, values in measures.items():
         if min(values) > 0 and max(values) > _NOTABLY_MORE * min(values):
-            yield f"B's {name} is {values[1] / values[0]:.2f} times A's, which may be the cause."
+            times = values[1] / values[0]
+            yield f"B's {name} is {times:.2f} times A's. That alone may explain a difference."
 
 
 def _rate(run: ReportedRun) -> float:

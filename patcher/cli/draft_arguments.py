@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from patcher.cli.numbers import share, token_count
+from patcher.cli.trace_arguments import names_a_recording
 from patcher.errors import UserError
 from patcher.lab.engine.shape import DRAFT_METHODS
-from patcher.lab.workload.builtin import WORKLOADS
-from patcher.lab.workload.recording import is_recording, recorded_drafts
+from patcher.lab.workload.recording import recorded_drafts
 
 DRAFT_FLAGS = ("draft_method", "draft_tokens", "draft_acceptance")
 
@@ -40,7 +40,7 @@ def drafts_from_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 def _with_the_recorded(args: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
     name = getattr(args, "recorded", None) or getattr(args, "trace", None)
-    has_recording = name and name not in WORKLOADS and is_recording(Path(name))
+    has_recording = name and names_a_recording(str(name))
     recorded = recorded_drafts(Path(str(name))) if has_recording else None
     drafts = (recorded or {}) | given
     if (given or recorded is not None) and not drafts.keys() >= set(DRAFT_FLAGS[1:]):

@@ -17,6 +17,7 @@ from patcher.cli.numbers import non_negative_float, positive_int
 from patcher.cli.trace_arguments import (
     add_pacing_arguments,
     add_trace_arguments,
+    names_a_recording,
     trace_from_arguments,
 )
 from patcher.errors import UserError
@@ -31,8 +32,6 @@ from patcher.lab.sim.job import Window, job_for
 from patcher.lab.sim.machines import reshaped
 from patcher.lab.sim.simulator import Simulator
 from patcher.lab.workload import Trace
-from patcher.lab.workload.builtin import WORKLOADS
-from patcher.lab.workload.recording import is_recording
 from patcher.lab.workload.recording_files import load_recording
 from patcher.serve.knobs.resolve import resolve
 from patcher.serve.launch.default_profile import COMPOSE_PROFILE
@@ -42,7 +41,7 @@ _SLOWEST = 10
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    is_recorded = args.trace not in WORKLOADS and is_recording(Path(args.trace))
+    is_recorded = names_a_recording(args.trace)
     recording = load_recording(Path(args.trace)) if is_recorded else None
     if recording and argv == [args.trace]:
         print("The requests that waited longest for their first token, as measured:", "", sep="\n")

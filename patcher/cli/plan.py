@@ -134,12 +134,12 @@ def _save(args: argparse.Namespace, best: Option, choices: Choices) -> None:
             lines.append(f"warning: {IMAGE} is {image or 'unset'}; name an image of that release")
     if not choices.hub_name:
         checkpoint = f", as an {args.quantization} checkpoint" if args.quantization else ""
-        lines.append(f"The model is not saved: name the one that was planned for{checkpoint}")
+        lines.append(f"Set MODEL yourself, to the model that was planned for{checkpoint}")
     if best.routing:
         start = "put vllm-router in front" if args.kubernetes else "run `make up ROUTER=1`"
         lines.append(f"To route by {best.routing}, {start}")
     if best.routing and not args.kubernetes:
-        lines.append(f"Compose needs all {best.gpus} GPUs in one host; --kubernetes does not")
+        lines.append(f"Compose needs all {best.gpus} GPUs in one host; else use --kubernetes")
     if best.routing == "consistent_hash":
         lines.append("Clients must name their session in the X-Session-ID header")
     print("", *map(printable, lines), sep="\n", file=sys.stderr)

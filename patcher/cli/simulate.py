@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
     jobs = [replace(job, **fleet_fields(args)) for job in jobs]
     with (
         Simulator(args.vllm) as simulator,
-        progress_bar(len(jobs) * len(trace.requests), "requests") as advance,
+        progress_bar(len(trace.requests), "requests", passes=len(jobs)) as advance,
     ):
         runs = dict(zip(compared, simulator.run_all(jobs, advance), strict=True))
     summaries = {
@@ -56,7 +56,7 @@ def main(argv: list[str]) -> int:
     if args.replicas > 1:
         notice += f" {args.replicas} replicas, routed by {args.routing}."
     if args.data_parallel_size > 1:
-        notice += f" {args.data_parallel_size} ranks in lock step."
+        notice += f" {args.data_parallel_size} data-parallel ranks step together."
     remarks = [
         printable(f"{name}: {count:,} failed: {error}")
         for name, summary in summaries.items()
@@ -69,7 +69,12 @@ def main(argv: list[str]) -> int:
     )
     remarks += map(printable, extrapolation_notes(args.cost_model, trace))
     if count_tenants(trace.requests) and not any(s.get(TENANT_HEADER) for s in compared.values()):
-        remarks.append("No setting has a --tenant-header, so none shares the machine by tenant.")
+        remarks.append(
+            "The trace has tenants, but no column shares the machine among them. "
+            "To see that, add --compare 'adaptive TENANT_HEADER=x-tenant-id'."
+        )
+    # Some profiles are named after the workload that they were made for.
+    titles = {name: f"profile {name}" if name == trace.name else name for name in compared}
     if args.json:
         report = {
             "format": 1,
@@ -97,14 +102,17 @@ def main(argv: list[str]) -> int:
     else:
         print(trace_heading(trace), notice, "", sep="\n")
         for name, each in compared.items():
-            print(printable(f"{name}: {format_knobs(each.values())}"))
-        tables = "\n\n".join([format_comparison(summaries), *format_tenants(summaries)])
+            print(printable(f"Column {titles[name]!r}: {format_knobs(each.values())}"))
+        columns = {titles[name]: summary for name, summary in summaries.items()}
+        tables = "\n\n".join([format_comparison(columns), *format_tenants(columns)])
         print("", tables, *remarks, sep="\n")
     if args.html:
         from patcher.lab.report.html.pages import runs_page
 
         shown = {
-            name: ReportedRun(summaries[name], runs[name].results, each.policy, each.values())
+            titles[name]: ReportedRun(
+                summaries[name], runs[name].results, each.policy, each.values()
+            )
             for name, each in compared.items()
         }
         write_html(args, runs_page("Simulation of", trace, shown, targets, [notice, *remarks]))

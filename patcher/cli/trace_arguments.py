@@ -3,12 +3,14 @@
 import argparse
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from patcher.cli.numbers import non_negative_float, non_negative_int, positive_float, positive_int
 from patcher.lab.workload import Trace, load_trace
 from patcher.lab.workload.builtin import WORKLOADS
 from patcher.lab.workload.generated import EXAMPLE
 from patcher.lab.workload.readers.times import UNITS_US
+from patcher.lab.workload.recording import is_recording
 from patcher.policy.values import weights_by_name
 from patcher.serve.knobs.settings import Settings, read_explicit
 from patcher.serve.knobs.table import TENANT_WEIGHTS
@@ -94,6 +96,11 @@ def add_pacing_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="end the run after S seconds; a request still waiting then counts",
     )
+
+
+def names_a_recording(trace: str) -> bool:
+    """A built-in workload wins over a folder of the same name."""
+    return trace not in WORKLOADS and is_recording(Path(trace))
 
 
 def trace_from_arguments(

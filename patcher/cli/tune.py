@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
         if problem.replicas > 1:
             notices.append(f"{problem.replicas} replicas, routed by {problem.routing}.")
         if problem.ranks > 1:
-            notices.append(f"A server has {problem.ranks} data-parallel ranks in lock step.")
+            notices.append(f"A server has {problem.ranks} data-parallel ranks that step together.")
         reproduction = _reproduce(question, simulator)
         if not args.json:
             print(trace_heading(problem.trace), *map(printable, notices), "", sep="\n")
@@ -118,13 +118,17 @@ def _as_lines(tuning: Tuning, kubernetes: str | None) -> str:
     if kubernetes:
         return as_kubernetes(knobs, flags, kubernetes).rstrip()
     variables = as_variables(knobs) | {VARIABLE: " ".join(as_words(flags))}
-    return "\n".join(f"{name}={value}" for name, value in variables.items() if value)
+    lines = [f"{name}={value}" for name, value in variables.items() if value]
+    if (policy := tuning.winner.policy) != "stock":
+        why = "PROFILE=stock only stops a default profile from adding knobs."
+        lines.insert(0, f"# This runs the {policy} policy. {why}")
+    return "\n".join(lines)
 
 
 def _save(args: argparse.Namespace, tuning: Tuning, deployment: Deployment) -> None:
     path, knobs, flags = args.output, tuning.winner.knobs, tuning.winner.vllm_flags
     if not tuning.has_winner:
-        lines = ["Nothing was saved, as there is no evidence for any setting. Raise the limits."]
+        lines = ["Nothing was saved, as no setting won. Raise --ttft-ms or --tpot-ms."]
     elif path is None:
         name = "values.yaml" if args.kubernetes else ".env"
         lines = [f"Nothing was saved; --output {name} saves this setting."]
@@ -132,7 +136,7 @@ def _save(args: argparse.Namespace, tuning: Tuning, deployment: Deployment) -> N
         save_knobs(path, knobs, overwrite=args.force, kubernetes=args.kubernetes, flags=flags)
         lines = [f"Wrote {path}"]
         if needed := [each.since for each in SWITCHES if dict(each.flags).keys() & flags]:
-            lines.append(f"Its flags need vLLM {max(needed)} or later; in Compose, see BASE_IMAGE")
+            lines.append(f"Its flags need vLLM {max(needed)} or later; in Compose, set BASE_IMAGE")
         if is_profile(path) and not args.kubernetes:
             lines.append(f"For Compose, keep it in configs/ and set PROFILE=/configs/{path.name}")
         if not args.kubernetes:
@@ -144,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vllm-prefill tune",
         description=__doc__,
-        epilog="The knobs describe the current setting, for comparison; they pin nothing.",
+        epilog="Knobs that you give describe the current setting. They do not limit the search.",
     )
     add_trace_arguments(parser)
     add_pacing_arguments(parser)

@@ -15,7 +15,7 @@ from patcher.cli.machine_arguments import (
     shape_from_arguments,
 )
 from patcher.cli.target_arguments import targets_from_arguments
-from patcher.cli.trace_arguments import trace_from_arguments
+from patcher.cli.trace_arguments import names_a_recording, trace_from_arguments
 from patcher.errors import UserError
 from patcher.lab.results import Summary, Targets
 from patcher.lab.results.recorded import recorded_run
@@ -27,8 +27,7 @@ from patcher.lab.sim.machines import reshaped
 from patcher.lab.sim.tuning.candidate import Candidate
 from patcher.lab.sim.tuning.trials import Problem
 from patcher.lab.workload import Trace
-from patcher.lab.workload.builtin import WORKLOADS
-from patcher.lab.workload.recording import as_trace, is_recording
+from patcher.lab.workload.recording import as_trace
 from patcher.lab.workload.recording_files import load_recording
 from patcher.serve.knobs.env_file import EnvFile
 from patcher.serve.knobs.settings import Settings
@@ -55,7 +54,7 @@ def question_from_arguments(
         raise UserError("there is nothing to tune for; give --ttft-ms, --tpot-ms or both")
     if not args.share:
         raise UserError("--share must be above 0")
-    if args.trace not in WORKLOADS and is_recording(Path(args.trace)):
+    if names_a_recording(args.trace):
         return _from_recording(args, targets, deployment)
     settings = deployment.settings(vars(args), args.profile)
     flags = switches_in((EnvFile(env_file).variables() | os.environ).get(VARIABLE, ""))
@@ -79,7 +78,10 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
         settings = deployment.settings(vars(args), args.profile)
     current = Candidate.of(settings) if settings else None
     unmodelled = (each for each in server.header.unmodelled if each != "speculative decoding")
-    notes = [f"The server used {each}, which is not modelled." for each in unmodelled]
+    notes = [
+        f"The server used {each}, which is not modelled; confirm the result in a trial."
+        for each in unmodelled
+    ]
     args.replicas = args.replicas or server.replicas
     version = args.vllm or server.vllm_version
     if args.cost_model or args.model_config:
@@ -101,14 +103,17 @@ def _from_recording(args: argparse.Namespace, targets: Targets, deployment: Depl
     notes += extrapolation_notes(fitted, trace)
     if recording.blocks:
         notes.append(
-            "This recording is of a trial, which switched policies, "
-            "so the model was not checked against its measured times."
+            "The cost model was fitted to this recording, but could not be checked against it, "
+            "as a trial switches policies. For that check, record with TRIAL_MINUTES unset."
         )
         return Question(problem, current, version, notes)
     pairs = zip(as_sent.requests, headers, strict=True)
     alike = [request for request, header in pairs if header.knobs == server.header.knobs]
     if len(alike) < len(headers):
-        notes.append(f"The setting changed; {len(alike):,} requests ran under the last one.")
+        notes.append(
+            "The settings changed during this recording. The cost model is checked only against "
+            f"the {len(alike):,} requests that ran under the last ones."
+        )
     as_recorded = replace(
         problem,
         trace=replace(as_sent, requests=alike).select(),

@@ -36,7 +36,7 @@ class Series(NamedTuple):
 _OF_A_POLICY = {
     "slots_in_use": Series("Requests that the last step left part-way through their prompt."),
     "long_slots_in_use": Series("How many of those are long (slots policy)."),
-    "backlog_seconds": Series("The time that the prompts in hand need, flex work apart."),
+    "backlog_seconds": Series("Seconds of prefill work that are queued, leaving out flex work."),
     "held_requests": Series("Cold prompts that are held back for cached sessions."),
 }
 GAUGES = _OF_A_POLICY | {

@@ -43,7 +43,10 @@ def test_it_takes_the_recorded_machine_knobs_and_engine(job_of, capsys):
     assert job.machine.cost.alone_seconds(500) == pytest.approx(SLOW.alone_seconds(500), rel=0.05)
     assert job.arguments.items() >= (KNOBS | {"async_scheduling": False}).items()
     assert [request.id for request in job.trace.requests] == ["0", "1"]
-    assert "after 5.60 s: KV room 5.00 s, its own work 0.60 s." in capsys.readouterr().out
+    assert (
+        "after 5.60 s: waiting for KV room 5.00 s, its own prefill 0.60 s."
+        in capsys.readouterr().out
+    )
 
 
 def test_a_request_in_a_trials_stock_block_is_shown_under_stock(job_of):

@@ -74,7 +74,7 @@ def test_two_runs_of_one_setting_show_no_clear_difference(tmp_path, compare):
 def test_no_setting_gets_the_credit_if_both_had_the_same(tmp_path, compare):
     text = compare(recording(tmp_path / "a", 2, 3, seed=0), recording(tmp_path / "b", 1, 2, seed=1))
     assert text.startswith("A and B had the same settings") and "B differs for all" in text
-    assert "better" not in text and "cannot show a cause" in text
+    assert "better" not in text and "may not be the cause" in text
 
 
 def test_a_group_too_small_to_judge_is_not_passed_over(tmp_path, compare):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -46,15 +47,30 @@ def compare(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("truth", "start", "payer"),
     [
-        ({"short": 0.4}, "Better than stock: under adaptive, mean TTFT is 2", "nobody"),
-        ({"long": 2}, "Worse than stock", "all requests, long prompts."),
+        (
+            {"short": 0.4},
+            "Better than stock vLLM: with adaptive, the mean time to first token is 2",
+            "no loss",
+        ),
+        ({"long": 2}, "Worse than stock", "all requests and long prompts."),
         ({"short": 0.3, "long": 1.6}, "Mixed", "long prompts."),
     ],
 )
 def test_the_verdict_says_who_pays(compare, truth, start, payer):
     text = compare(records(**truth))
     assert text.startswith(start) and payer in text.partition("Who pays: ")[2][:40]
-    assert "not stock tuned" in text and "still runs" in text
+    assert "Next: " in text and "still runs" in text
+
+
+def test_the_text_and_the_page_say_what_was_tried_and_when(compare, tmp_path):
+    text = compare(records(short=0.4), "--html", path := tmp_path / "page.html")
+    for fact in (
+        "Model: a model, on vLLM 0.35.0.",
+        "Settings: PREFILL_POLICY=adaptive TARGET_TTFT_MS=1000.",
+        "Dates: 2027-01-15 08:00 UTC to 2027-01-15 08:21 UTC.",
+    ):
+        assert fact in text and f"<p>{fact}</p>" in path.read_text()
+    assert "every true ratio lies in its interval" in text
 
 
 def test_the_figures_are_those_of_the_blocks_middles(compare):
@@ -78,7 +94,15 @@ def test_the_time_still_needed_is_about_right(compare, tmp_path):
 @pytest.mark.parametrize("pairs", [0, 1, 2])
 def test_a_trial_that_has_just_begun_is_too_early(compare, tmp_path, pairs):
     made = [*records(pairs, short=0.1), row(START - 1)]
-    assert compare(made, "--html", tmp_path / "page.html").startswith("Too early to say")
+    text = compare(made, "--html", tmp_path / "page.html")
+    assert text.startswith("Too early to say") and "lies in its interval" not in text
+    assert re.search(r"let the trial run, and look again in \d+ minutes", text)
+
+
+def test_a_trial_that_ended_too_early_says_how_long_the_next_must_be(compare):
+    ended = {"trial": "its time was up", "at": START + 64 * 6, "minutes": 6}
+    report = compare([*records(6, short=0.7, noise=0.15), ended], "--json")
+    assert f"Run another with TRIAL_MINUTES={report['more_minutes']} " in report["verdict"][1]
 
 
 def test_arms_that_are_alike_are_called_so(compare):
@@ -87,14 +111,36 @@ def test_arms_that_are_alike_are_called_so(compare):
 
 def test_waits_that_outlast_a_block_get_no_verdict(compare):
     report = compare(records(short=0.1, long=20), "--json")
-    assert report["outcome"] == "contaminated" and "after its blocks" in report["verdict"][0]
+    assert report["outcome"] == "contaminated" and report["verdict"][0].startswith("No verdict")
     assert not any(figure["interval"] or figure["verdict"] for figure in report["figures"])
+
+
+@pytest.mark.parametrize(
+    ("slow", "advice"),
+    [
+        # Blocks of 32 s already last six mean request times, so a longer trial would keep them.
+        (1, "at least 20% less load"),
+        # The mean request takes 7 s, so a block needs 64 s, and a trial 32 of those.
+        (3, "TRIAL_MINUTES=35 or more"),
+    ],
+)
+def test_slow_requests_call_for_a_longer_trial_only_if_that_would_help(compare, slow, advice):
+    arrivals_s = [START + 32 * block + 16 + n for block in range(40) for n in range(slow)]
+    text = compare([*records(), *(row(arrival_s, ttft_s=40) for arrival_s in arrivals_s)])
+    assert "still queued" in text and advice in text
+
+
+def test_an_overload_calls_for_as_much_less_load_as_the_server_fell_behind(compare):
+    """It gets through half of what arrives, so 40% of the traffic is 80% of its capacity."""
+    blocks = [record for record in records() if "arrival" not in record]
+    text = compare([*blocks, *(row(START + n + 0.5, 100, ttft_s=n + 0.1) for n in range(1280))])
+    assert "was overloaded" in text and "at least 60% less load" in text
 
 
 def test_an_engine_that_took_no_part_voids_those_pairs(compare, tmp_path):
     write(tmp_path / "trace", [row(START + 64 * n + 10) for n in range(3)], engine="other")
     report = compare(records(), "--json")
-    assert report["pairs"] == 17 and any("ran them: 3" in note for note in report["notes"])
+    assert report["pairs"] == 17 and any("without switching: 3" in note for note in report["notes"])
 
 
 def test_a_recording_without_a_trial_says_what_to_do(tmp_path, capsys):

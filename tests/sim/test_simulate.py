@@ -253,7 +253,7 @@ def test_explain_gives_the_policys_reasons(command, tmp_path):
     assert [chunk["tokens"] for chunk in step["chunks"]] == [3796, 300]
     assert list(step["passed_over"].values()) == ["long_slots"]
     text = command(*arguments)
-    assert "every long slot is taken (L)" in text
+    assert "MAX_LONG_PARTIAL_PREFILLS long prompts are already" in text
     assert "Times are modelled" in text
 
 

@@ -8,13 +8,15 @@ from patcher.lab.results.summary import Group, Metric, Statistic, Summary, upgra
 _Row = tuple[str, list[str]]
 
 METRICS: dict[Metric, str] = {"ttft_ms": "TTFT", "itl_ms": "ITL", "tpot_ms": "TPOT"}
+TERMS = "TTFT is time to first token, ITL the pause between tokens, and TPOT mean time per token."
+_SCORE = "Score is 1 if every request has the ideal times, and 0 if each is at its limit or over."
 _OVERALL: tuple[Statistic, ...] = ("mean", "p50", "p90", "p99", "max")
 _BY_GROUP: tuple[Statistic, ...] = ("p50", "p90", "p99")
 
 
 def format_comparison(summaries: Mapping[str, Summary]) -> str:
     header, *rows = comparison_rows(summaries)
-    return "\n\n".join([format_table(header, rows), *target_lines(summaries)])
+    return "\n\n".join([format_table(header, rows), "\n".join(legend(summaries))])
 
 
 def comparison_rows(summaries: Mapping[str, Summary]) -> list[list[str]]:
@@ -25,8 +27,10 @@ def comparison_rows(summaries: Mapping[str, Summary]) -> list[list[str]]:
     rows = [*_outcome_rows(runs), *_latency_rows([run["all"] for run in runs], _OVERALL, "")]
     if any(run["short"]["requests"] for run in runs) and any(r["long"]["requests"] for r in runs):
         tokens = runs[0]["short_tokens"]
-        rows += _group_rows([run["short"] for run in runs], f"Short prompts, up to {tokens:,}")
-        rows += _group_rows([run["long"] for run in runs], f"Long prompts, over {tokens:,}")
+        rows += _group_rows(
+            [run["short"] for run in runs], f"Short prompts, up to {tokens:,} tokens"
+        )
+        rows += _group_rows([run["long"] for run in runs], f"Long prompts, over {tokens:,} tokens")
     for name in sorted({name for run in runs for name in run["classes"]}):
         rows += _class_rows([run["classes"].get(name) for run in runs], name)
     rows += [*_capacity_rows(runs), *_session_rows(runs)]
@@ -112,6 +116,15 @@ def headline(summaries: Mapping[str, Summary]) -> str:
     return f"{own}, and no other setting does better." if len(summaries) > 1 else f"{own}."
 
 
+def legend(summaries: Mapping[str, Summary]) -> Iterator[str]:
+    """What the rows of `comparison_rows` mean."""
+    yield TERMS
+    yield from target_lines(summaries)
+    if any(summary["targets"] for summary in summaries.values()):
+        yield "A request that meets every target is inside the targets, or good."
+        yield _SCORE
+
+
 def target_lines(summaries: Mapping[str, Summary]) -> Iterator[str]:
     names_by_targets: dict[str, list[str]] = {}
     for name, summary in summaries.items():
@@ -126,7 +139,7 @@ def describe_targets(targets: Mapping[str, float | None]) -> str:
     limits = []
     if ttft := targets["ttft_ms"]:
         multiple = targets["alone_multiple"]
-        allowance = f" + {multiple:g} x its time alone" if multiple else ""
+        allowance = f" + {multiple:g} x its TTFT on an idle server" if multiple else ""
         limits.append(f"TTFT at most {ttft:,.10g} ms{allowance}")
     if tpot := targets["tpot_ms"]:
         limits.append(f"TPOT at most {tpot:,.10g} ms")

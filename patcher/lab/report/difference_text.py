@@ -18,7 +18,10 @@ def difference_verdict(
     if has_same_settings(a, b):
         yield "A and B had the same settings, so what differs is the traffic, the machine or luck."
     if not any(each.interval for each in differences):
-        yield "No verdict: an interval needs each request's times, and several requests."
+        yield (
+            "No verdict: these files lack each request's times, or hold too few requests. "
+            "Compare recordings, or the --json of replay or simulate."
+        )
         return
     if not any(each.verdict in _WORDS for each in differences):
         yield "No clear difference between A and B."
@@ -35,12 +38,18 @@ def difference_verdict(
             group, change = GROUPS.get(each.group, each.group), _change(each, each.b - each.a)
             yield f"Too few requests to judge {group}, whose mean TTFT changed by {change}."
     if "measured" in (a.summary["times"], b.summary["times"]):
-        yield "Two separate runs cannot show a cause. A trial can: see TRIAL_MINUTES."
+        yield (
+            "Traffic and machines drift between runs, so the settings may not be the cause. "
+            "To be sure, run a trial: set TRIAL_MINUTES on the server."
+        )
 
 
 def difference_rows(differences: Sequence[Difference], short_tokens: int) -> list[list[str]]:
     rows = [["", "A", "B", "Change", f"{CONFIDENCE:.0%} interval", "B is"]]
-    limits = {"short": f", up to {short_tokens:,}", "long": f", over {short_tokens:,}"}
+    limits = {
+        "short": f", up to {short_tokens:,} tokens",
+        "long": f", over {short_tokens:,} tokens",
+    }
     group = None
     for each in differences:
         if each.group != group:

@@ -31,8 +31,12 @@ def plan_lines(plan: Plan) -> list[str]:
     lines = [
         f"{o.gpu} with {o.policy}: {format_setting(o.knobs, o.vllm_flags)}" for o in plan.options
     ]
+    if plan.options:
+        lines.append("TP is the tensor-parallel size: the GPUs that share one copy of the model.")
     if any(option.data_parallel_size > 1 for option in (*plan.options, *plan.fp8_options)):
-        lines.append("DP: so many data-parallel ranks in each replica, which share the experts.")
+        lines.append(
+            "DP is the number of data-parallel ranks in a replica. They share the experts."
+        )
     lines += [
         f"An fp8 KV cache needs only {o.gpus} x {o.gpu}, but changes the model's output. "
         "Check its quality, and pass --kv-cache-dtype fp8 to plan and save with it."
@@ -42,7 +46,8 @@ def plan_lines(plan: Plan) -> list[str]:
     if plan.interrupted:
         lines.append("The search was stopped, so these are the smallest fleets found so far.")
     if not plan.options:
-        return [*lines, f"No {'other ' * bool(plan.fp8_options)}fleet meets the targets."]
+        other = "other " if plan.fp8_options else ""
+        return [*lines, f"No {other}fleet meets the targets. Loosen them, or raise --max-gpus."]
     best = plan.options[0]
     measure = "fewest GPUs" if best.cost_per_hour is None else "lowest cost"
     lines.append(
@@ -52,7 +57,7 @@ def plan_lines(plan: Plan) -> list[str]:
     if (slower := best.inside_targets_if_slower) is not None and slower < plan.share:
         lines.append(
             f"It would not hold on a machine {plan.slowdown - 1:.0%} slower than modelled: "
-            "calibrate on one replica, or keep a spare."
+            "run `vllm-prefill calibrate` on one real replica, or add a spare."
         )
     return lines
 

@@ -25,13 +25,16 @@ def replay_remarks(summary: Summary, details: ReplayDetails) -> Iterator[str]:
         yield f"Requests not sent before the time limit: {details['not_sent']:,}."
     if lag := details["send_lag_ms"]:
         p50, p99, most = map(format_number, (lag["p50"], lag["p99"], lag["max"]))
-        yield f"Send lag, included in TTFT: p50 {p50} ms, p99 {p99} ms, max {most} ms."
+        yield f"Delay in sending, included in TTFT: p50 {p50} ms, p99 {p99} ms, max {most} ms."
         if lag["p99"] > _NOTABLE_LAG_MS:
             yield "This client fell behind the trace; give it a core of its own."
     if summary["tenant_count"] and not details["tenant_header"]:
         yield "The server was not told the tenants; name its header with --tenant-header."
     if details["cut_short"]:
-        yield f"Answers shorter than the trace's: {details['cut_short']:,}."
+        yield (
+            f"Answers shorter than the trace's: {details['cut_short']:,}. "
+            "To make logged requests run to their max_tokens, pass --ignore-eos."
+        )
     errors = list(summary["errors"].items())
     for cause, count in errors[:_ERRORS_SHOWN]:
         outcome = "refused" if cause.startswith(("HTTP 429", "HTTP 503")) else "failed"

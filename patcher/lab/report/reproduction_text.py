@@ -35,6 +35,6 @@ def reproduction_warnings(measured: Summary, modelled: Summary) -> Iterator[str]
         real, model = measured["all"][metric], modelled["all"][metric]
         if real and model and abs(model["mean"] - real["mean"]) > _TRUSTED_WITHIN * real["mean"]:
             yield (
-                f"The model misses the recorded mean {METRICS[metric]} by over "
-                f"{_TRUSTED_WITHIN:.0%}, so take the result as a lead to try, not a prediction."
+                f"The simulation misses the recorded mean {METRICS[metric]} by over "
+                f"{_TRUSTED_WITHIN:.0%}. Confirm the winner in a trial before you rely on it."
             )

@@ -1,5 +1,6 @@
 """Plain text for terminals."""
 
+import textwrap
 from collections.abc import Sequence
 
 from patcher.extras import needs_analysis_extra
@@ -10,6 +11,11 @@ MISSING = "-"
 def printable(text: str) -> str:
     """Escape control characters, so that text from a file or a server cannot drive a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def paragraph(text: str) -> str:
+    """Wrapped only at spaces, so that a flag or a command can be copied whole."""
+    return textwrap.fill(printable(text), 100, break_on_hyphens=False, break_long_words=False)
 
 
 def format_number(value: float | None) -> str:

@@ -1,9 +1,8 @@
 """A trace's description as text."""
 
-import textwrap
 from collections.abc import Iterator
 
-from patcher.lab.report.text import format_number, format_share, format_table, printable
+from patcher.lab.report.text import format_number, format_share, format_table, paragraph, printable
 from patcher.lab.workload.describe import Description
 from patcher.lab.workload.spread import Spread
 from patcher.lab.workload.trace import Trace
@@ -48,7 +47,7 @@ def format_description(description: Description) -> str:
             "\n".join(f"{label:<17}{fact}" for label, fact in facts.items()),
             format_table(header, rows),
             *([format_table(_TENANT_HEADER, tenants)] if tenants else []),
-            *(textwrap.fill(sentence, 88) for sentence in description["findings"]),
+            *map(paragraph, description["findings"]),
         ]
     )
 

@@ -1,9 +1,8 @@
 """A tuning's verdict and tables."""
 
-import textwrap
 from collections.abc import Iterator, Mapping
 
-from patcher.lab.report.comparison import comparison_rows, target_lines
+from patcher.lab.report.comparison import comparison_rows, legend
 from patcher.lab.report.plan_text import format_setting
 from patcher.lab.report.text import (
     MISSING,
@@ -11,7 +10,7 @@ from patcher.lab.report.text import (
     format_rate,
     format_share,
     format_table,
-    printable,
+    paragraph,
 )
 from patcher.lab.results.frontier import frontier
 from patcher.lab.results.tuning import CURRENT, DEFAULTS, Contender, Tuning, best_of
@@ -26,15 +25,15 @@ _KEEPS_UP = 0.8  # Of the arrival rate. The last answers always end after the la
 _SHORT_NAMES = {
     "max_num_batched_tokens": "budget",
     "max_num_seqs": "sequences",
-    "max_num_partial_prefills": "P",
-    "max_long_partial_prefills": "L",
-    "long_prefill_token_threshold": "T",
-    "target_itl_ms": "target",
+    "max_num_partial_prefills": "partial prefills",
+    "max_long_partial_prefills": "long ones",
+    "long_prefill_token_threshold": "threshold",
+    "target_itl_ms": "ITL target",
     "kv_offload_gib": "host GiB",
     "max_cold_wait_s": "cold wait",
-    "long_prefill_token_threshold_adaptive": "fair T",
-    "cache_aware_admission_window": "window",
-    "enable_prefill_hold": "hold",
+    "long_prefill_token_threshold_adaptive": "adaptive threshold",
+    "cache_aware_admission_window": "cache-aware window",
+    "enable_prefill_hold": "prefill hold",
 }
 
 
@@ -45,9 +44,9 @@ def format_tuning(tuning: Tuning) -> str:
     return "\n\n".join(
         [
             format_table(header, [*settings, [""] * len(header), *figures]),
-            *target_lines(summaries),
+            "\n".join(legend(summaries)),
             _format_frontier(tuning),
-            *(textwrap.fill(printable(line), 100) for line in verdict_lines(tuning)),
+            *map(paragraph, verdict_lines(tuning)),
         ]
     )
 
@@ -77,14 +76,17 @@ def verdict_lines(tuning: Tuning) -> Iterator[str]:
         untested = ", not tested against cost-model error" if winner.value_if_slower is None else ""
         yield f"Interrupted: this is the best of {tuning.simulations:,} simulations{untested}."
     if not tuning.has_winner:
-        yield "There is no winner: every setting tried scores 0. The first column came nearest."
+        yield (
+            "There is no winner: every setting tried scores 0. "
+            "The first column came nearest. Loosen the targets, or add capacity."
+        )
     elif stock and stock.vllm_flags and _is_left_out(stock, winner):
         yield (
             f"Stock reaches {_value(tuning, stock.value)} with flags that a profile cannot hold: "
             "save to .env or for Kubernetes to get that. The first column is the best profile."
         )
     elif winner.policy == "stock":
-        yield "Stock vLLM is as good on this objective as any policy setting tried."
+        yield "Stock vLLM wins: no setting of a policy did clearly better on the first row."
     elif stock:
         yield (
             f"The {winner.policy} policy wins. {_objective(tuning)}: {_value(tuning, winner.value)}"
@@ -96,27 +98,28 @@ def verdict_lines(tuning: Tuning) -> Iterator[str]:
     if lost := [
         k.variable for k in NEED_ADAPTIVE if k.name in current.keys() - winner.knobs.keys()
     ]:
-        yield f"The tuned setting does without the current {', '.join(lost)}."
+        yield f"Warning: the winner drops {', '.join(lost)}, which the current setting has."
     if tuning.current_refused:
         yield f"The current setting does not run: {tuning.current_refused}"
     if fragile := tuning.fragile:
         setting = format_setting(fragile.knobs, fragile.vllm_flags)
         yield (
             f"{setting} reaches {_value(tuning, fragile.value)}, "
-            "but falls behind if the cost model is 20% off."
+            "but was not chosen: it falls behind if real steps are 20% slower or faster."
         )
     name, steadiest = max(tuning.contenders.items(), key=lambda each: each[1].value_if_slower or 0)
     if (steadiest.value_if_slower or 0) > _NOTABLE_GAIN * (winner.value_if_slower or 0):
         yield (
-            f"The {name} column has more to spare: {_value(tuning, steadiest.value_if_slower)} if "
-            f"steps take 20% longer, against {_value(tuning, winner.value_if_slower)}."
+            f"The {name} column is safer if the real machine is slower: "
+            f"{_value(tuning, steadiest.value_if_slower)} if steps take 20% longer, "
+            f"against {_value(tuning, winner.value_if_slower)}."
         )
     yield from _shortfall_lines(tuning)
     yield from _price_lines(tuning)
     for cause, count in winner.summary["errors"].items():
         yield f"{count:,} failed: {cause}."
     for cause, count in tuning.refusals.items():
-        yield f"Settings left out, {count:,}: {cause}"
+        yield f"Settings that could not run ({count:,}): {cause}"
 
 
 def _is_left_out(stock: Contender, winner: Contender) -> bool:
@@ -126,18 +129,18 @@ def _is_left_out(stock: Contender, winner: Contender) -> bool:
 def _shortfall_lines(tuning: Tuning) -> Iterator[str]:
     share = format_share(tuning.share)
     if tuning.objective == "rate" and not tuning.winner.value:
-        yield f"No rate tried is low enough to hold {share} inside the targets."
+        yield f"No rate tried is low enough to hold {share} inside the targets. Loosen them."
     if tuning.unsaturated:
-        yield "The share held at the highest rate tried; finding the limit takes a longer trace."
+        yield "The targets held at the highest rate tried. To find the limit, use a longer trace."
     if (completed := tuning.completed_per_s) and completed < _KEEPS_UP * tuning.winner.value:
         yield (
             f"That rate is a burst, not a capacity: only {_value(tuning, completed)} requests a "
-            "second complete, and the trace ends before the backlog tells. Use a longer trace."
+            "second complete, and the trace ends while the queue still grows. Use a longer trace."
         )
     if not tuning.meets_targets:
         reached = format_share(tuning.winner.summary["inside_targets"])
         remedy = (
-            f"; it would with limits {tuning.stretch:.2f} times as high" if tuning.stretch else ""
+            f". It would with limits {tuning.stretch:.2f} times as high" if tuning.stretch else ""
         )
         yield (
             f"The targets are not met at the trace's own rate. The tuned setting holds {reached} "
@@ -164,14 +167,16 @@ def _price_lines(tuning: Tuning) -> Iterator[str]:
 def _format_frontier(tuning: Tuning) -> str:
     points = frontier(tuning.tried)
     if not points:
-        return "There is no frontier: no answer is longer than one token."
+        return "TTFT cannot be traded against ITL here, as no answer is longer than one token."
     last, steps = len(points) - 1, _FRONTIER_ROWS - 1
     spread = [points[i] for i in sorted({round(last * n / steps) for n in range(steps + 1)})]
     rows = [
         [p.policy, _short_knobs(p.knobs), format_number(p.ttft_ms), format_number(p.itl_ms)]
         for p in spread
     ]
-    return format_table(["Frontier", "", "TTFT mean, ms", "ITL p99, ms"], rows, left=2)
+    return format_table(
+        ["Best trade-offs", "Setting", "TTFT mean, ms", "ITL p99, ms"], rows, left=2
+    )
 
 
 def _short_knobs(knobs: Mapping[str, object]) -> str:

@@ -70,6 +70,37 @@ class Evidence:
     out_of_step: int
     has_other_trials: bool
 
+    @property
+    def policy(self) -> str:
+        return str(self.header.knobs.get("prefill_policy", "the policy"))
+
+    @property
+    def counted(self) -> list[Block]:
+        return [block for block in self.blocks if block.is_counted]
+
+    @property
+    def requests(self) -> list[RequestResult]:
+        """Those that count."""
+        return [request for block in self.counted for request in block.requests]
+
+    @property
+    def minutes(self) -> float:
+        return sum(block.seconds for block in self.counted) / 60
+
+    @property
+    def last_events(self) -> list[Event]:
+        """Each engine's last, the latest at the end."""
+        last = {header.engine: event for header, event in self.events}
+        return sorted(last.values(), key=lambda event: event.at)
+
+    @property
+    def minutes_left(self) -> int:
+        """Of the last trial, or 0 if it has ended."""
+        if not self.events or (last := self.last_events[-1]).trial != "started":
+            return 0
+        since = [b for b in self.blocks if b.requests and self.began + b.start_s >= last.at]
+        return max(0, int(last.minutes - sum(block.seconds for block in since) / 60))
+
 
 def gather(recording: Recording, targets: Targets | None, short_tokens: int) -> Evidence:
     """Of the last trial, and of those before it with the same settings, as after a restart."""

@@ -56,7 +56,7 @@ class Pool:
             kind, value = _exchange(channel, job, progress)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             words = _last_line(log) or (self._has_failed() and _last_line(self._log))
-            cause = words or "its process was killed, perhaps for lack of memory"
+            cause = words or "its process was killed, perhaps for lack of memory; try --limit"
             raise UserError(f"vLLM's scheduler stopped: {cause}") from error
         self._idle.append((channel, log))
         if kind == "refused":

@@ -18,9 +18,9 @@ def findings(
     sentences = [_by_whole_length(count, long)]
     if long["by_uncached_length"] < long["by_whole_length"]:
         sentences.append(
-            "The scheduler classes a prompt by what the prefix cache lacks: if the cache keeps "
-            f"every prefix, long requests fall from {long['by_whole_length']:,} to "
-            f"{long['by_uncached_length']:,}, and L limits only those."
+            "Only uncached tokens make a prompt long. If the cache keeps every prefix, "
+            f"long requests fall from {long['by_whole_length']:,} to "
+            f"{long['by_uncached_length']:,}."
         )
     if waves and waves["size"]["p50"] > 1:
         sentences.append(
@@ -40,13 +40,13 @@ def findings(
 def _by_whole_length(count: int, long: Long) -> str:
     threshold, whole = long["threshold"], long["by_whole_length"]
     if whole == 0:
-        return f"No request exceeds {threshold} tokens, so at that threshold L limits nothing."
+        return f"No request exceeds {threshold} tokens, so none counts as long."
     if whole == count:
         return (
-            f"All {count:,} requests exceed {threshold} tokens, so with L=1 and a cold cache "
-            "only one prefills at a time."
+            f"All {count:,} requests exceed {threshold} tokens. Under the slots policy with "
+            "MAX_LONG_PARTIAL_PREFILLS=1 and an empty cache, only one prefills at a time."
         )
     return (
-        f"{whole:,} of {count:,} requests exceed {threshold} tokens. With L below P, the other "
-        f"{count - whole:,} keep a slot that long prompts cannot take."
+        f"{whole:,} of {count:,} requests exceed {threshold} tokens. Under stock, the other "
+        f"{count - whole:,} can wait behind them. PROFILE=adaptive lets those go first."
     )

@@ -203,7 +203,7 @@ def _records(file: Path, notes: list[str]) -> Iterator[tuple[Header, _Record]]:
     if damaged:
         notes.append(f"{file}, {damaged[0]}; damaged lines left out: {len(damaged):,}")
     if orphans:
-        notes.append(f"{file} has lost its header, so lines are left out: {orphans:,}")
+        notes.append(f"{file} has lost its first line; lines left out: {orphans:,}")
 
 
 def _header_of_a_copy(file: Path) -> Header | None:

@@ -67,9 +67,9 @@ class PrefillControl:
         if config.policy == "slots":
             all_long = config.max_long_partial_prefills == config.max_num_partial_prefills
             logger.info(
-                "vllm-prefill: the threshold only tells long prompts from short and never caps a "
-                "chunk%s.",
-                "; it does nothing here, as every slot may hold a long prompt" * all_long,
+                "vllm-prefill: under slots, --long-prefill-token-threshold says which prompts are "
+                "long, and never caps a chunk.%s",
+                " It does nothing until --max-long-partial-prefills is lowered." * all_long,
             )
         if self.model:
             self.model.set_budget(config.max_num_batched_tokens)

@@ -79,5 +79,5 @@ class SlowLog:
             request.num_prompt_tokens,
             f", tenant {tenant}" if tenant else "",
             text,
-            f" Others since the last such line: {left_out}." if left_out else "",
+            f" Slow requests not logged since the last one: {left_out}." if left_out else "",
         )

@@ -63,19 +63,21 @@ def prepare_ranks(vllm_config: Any) -> None:
 def _known_obstacle(vllm_config: Any) -> str | None:
     config, model = vllm_config.scheduler_config, vllm_config.model_config
     if model.is_diffusion:
-        return "diffusion models schedule whole canvases of tokens"
+        return "diffusion models have no prefill to split into chunks"
     if (chosen := config.scheduler_cls) is not None:
         name = chosen if isinstance(chosen, str) else f"{chosen.__module__}.{chosen.__qualname__}"
         if name not in SAFE_SCHEDULERS:
             return f"the scheduler class {name} may assume stock's chunks"
     parallel, is_adaptive = vllm_config.parallel_config, config.prefill_policy == "adaptive"
     if is_adaptive and parallel.distributed_executor_backend == "external_launcher":
-        return "under the external launcher every rank must schedule alike, and it reads a clock"
+        return (
+            "under the external launcher every rank must schedule alike, "
+            "and adaptive goes by each rank's own clock"
+        )
     if is_adaptive and is_in_lock_step(vllm_config) and not ranks_share_state(vllm_config):
         return (
-            "data-parallel ranks of an MoE model step together, and before vLLM 0.36.0 none can "
-            "tell its own steps' time from the others' (a small --max-num-batched-tokens, such "
-            "as 1024, shortens their pauses)"
+            "on data-parallel MoE it needs vLLM 0.36.0 or later (until then, a small "
+            "--max-num-batched-tokens, such as 1024, shortens the pauses)"
         )
     if getattr(config, "cache_aware_admission_window", 0):
         return "--cache-aware-admission-window also decides who is admitted next"

@@ -12,14 +12,15 @@ from dataclasses import dataclass, field
 from ..config import Config
 from ..log import logger
 from ..recorder.hooks import Recorder
-from ..recorder.layout import counted_part
+from ..recorder.layout import (
+    FEWEST_BLOCKS,
+    REQUEST_TIMES_IN_A_BLOCK,
+    SHORTEST_BLOCK_S,
+    counted_part,
+)
 
-# A block lasts at least this many mean request times, and this many mean gaps between arrivals.
-_DURATIONS, _ARRIVALS = 6, 16
-# Engines hear of each other once a second, so a block must be far longer.
-_SHORTEST_S = 16
-# A trial has at least this many blocks, however slow its requests are. Half as many say nothing.
-_FEWEST_BLOCKS = 32
+# A block lasts at least this many mean gaps between arrivals, so that it has requests to count.
+_ARRIVALS = 16
 # A longer gap is an idle stretch, which says nothing of the traffic's rate.
 _IDLE_S = 60
 
@@ -97,7 +98,11 @@ class Trial:
         self._record_block()
         self._peers.wish = self._recorder.gaps = None
         self._note(why)
-        logger.info("vllm-prefill: trial: ended, as %s. `vllm-prefill compare` reads it.", why)
+        logger.info(
+            "vllm-prefill: trial: ended, as %s. For the verdict, run `vllm-prefill compare` "
+            "on the RECORD_TRACE folder.",
+            why,
+        )
 
     def take_metrics(self) -> dict[str, float]:
         return {
@@ -125,10 +130,12 @@ class Trial:
 
     def _make_wish(self) -> None:
         """By Little's law, which counts the requests that have not ended too."""
-        total_s = max(_DURATIONS * self._request_seconds, _ARRIVALS * self._traffic_seconds)
+        total_s = max(
+            REQUEST_TIMES_IN_A_BLOCK * self._request_seconds, _ARRIVALS * self._traffic_seconds
+        )
         enough = math.ceil(math.log2(max(1.0, total_s / self._arrivals)))
-        most = math.floor(math.log2(max(1.0, 60 * self.config.trial_minutes / _FEWEST_BLOCKS)))
-        self._peers.wish = max(_SHORTEST_S, 2 ** min(enough, most))
+        most = math.floor(math.log2(max(1.0, 60 * self.config.trial_minutes / FEWEST_BLOCKS)))
+        self._peers.wish = max(SHORTEST_BLOCK_S, 2 ** min(enough, most))
 
     def _record_block(self) -> None:
         block, self._block = self._block, None

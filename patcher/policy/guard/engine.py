@@ -123,10 +123,8 @@ class Guard:
         try:
             return getattr(self.timelines, event)(*details) if self.timelines else None
         except Exception as error:
-            self.timelines = self.recorder = self.outcomes = None
-            self._has_metrics = False
-            self._notices |= AT_REST
-            self.faults.note("timing", error)
+            self.timelines = self.recorder = None
+            self._drop_metrics(error, "timing")
             return None
 
     def record(self, event: str, *details: object) -> None:
@@ -255,10 +253,10 @@ class Guard:
             self._notices |= AT_REST
         self._notices |= UNDER_STOCK
 
-    def _drop_metrics(self, error: Exception) -> None:
+    def _drop_metrics(self, error: Exception, cause: str = "metrics") -> None:
         self._has_metrics, self.outcomes = False, None
         self._notices |= AT_REST
-        self.faults.note("metrics", error)
+        self.faults.note(cause, error)
 
     def _drop_recorder(self, error: Exception) -> None:
         """Its thread writes what it was given, and ends when the recorder is collected."""

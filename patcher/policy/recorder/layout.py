@@ -19,14 +19,20 @@ FINEST_TOKENS = 64
 _IDS_PER_DOUBLING = 4
 # What the time to a request's first token can go to.
 SPENT_ON = {
-    "own": "its own work",
+    "own": "its own prefill",
     "others": "other prompts",
-    "kv_room": "KV room",
-    "sequence": "a sequence",
-    "hold": "a hold",
+    "kv_room": "waiting for KV room",
+    "sequence": "waiting for a free sequence",
+    "hold": "held back",
 }
 # A block counts the gaps between tokens in bins, each about 2% wider than the last.
 GAP_BINS_PER_DOUBLING = 32
+# A block lasts at least this many mean request times, so that most requests end inside it.
+REQUEST_TIMES_IN_A_BLOCK = 6
+# Engines hear of each other once a second, so a block must be far longer.
+SHORTEST_BLOCK_S = 16
+# A trial has at least this many blocks, however slow its requests are. Half as many say nothing.
+FEWEST_BLOCKS = 32
 
 
 def gap_bin(seconds: float) -> int:

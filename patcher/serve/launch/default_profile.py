@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 
+from patcher.policy.config import SLOTS_KNOBS
 from patcher.policy.values import Value
 from patcher.serve.knobs import profiles
 from patcher.serve.knobs.environ import read_variable
 from patcher.serve.knobs.resolve import resolve
 from patcher.serve.knobs.settings import Settings, read_explicit
-from patcher.serve.knobs.table import LONG_SLOTS, LONG_THRESHOLD, POLICY, SLOTS, Knob
+from patcher.serve.knobs.table import BY_NAME, POLICY, Knob
 
 # Compose sets this and leaves PROFILE alone, so that `serve` can tell its choice from the user's.
 VARIABLE = "PREFILL_DEFAULT_PROFILE"
 COMPOSE_PROFILE = "adaptive"
 SLOTS_PROFILE = "trace-round1"
-_SLOT_KNOBS = (SLOTS, LONG_SLOTS, LONG_THRESHOLD)
 
 
 def resolve_with_default(
@@ -23,7 +23,8 @@ def resolve_with_default(
     default = read_variable(environ, VARIABLE)
     if not default or read_variable(environ, profiles.VARIABLE):
         return resolve(given, environ)
-    explicit = read_explicit((*_SLOT_KNOBS, POLICY), given, environ).by_knob.values()
+    deciding = (*(BY_NAME[name] for name in SLOTS_KNOBS), POLICY)
+    explicit = read_explicit(deciding, given, environ).by_knob.values()
     causes = [str(s) for s in explicit if _asks_for_slots(s.knob, s.value)]
     causes += [f"{k.variable}={v} (live profile)" for k, v in live.items() if _asks_for_slots(k, v)]
     if not causes:
@@ -38,4 +39,4 @@ def resolve_with_default(
 
 
 def _asks_for_slots(knob: Knob, value: Value) -> bool:
-    return knob in _SLOT_KNOBS or (knob, value) == (POLICY, "slots")
+    return knob.name in SLOTS_KNOBS or (knob, value) == (POLICY, "slots")

@@ -115,7 +115,7 @@ def test_a_tie_goes_to_the_simpler_setting_and_each_policys_best_is_shown():
     shown = {name: (each.policy, each.value) for name, each in tuning.contenders.items()}
     assert all(shown[f"best {name}"] == (name, 0.875) for name in ("stock", "adaptive", "slots"))
     assert "wins" not in verdict(tuning)
-    assert "The best slots column has more to spare: 87.5%" in verdict(tuning)
+    assert "The best slots column is safer if the real machine is slower: 87.5%" in verdict(tuning)
 
 
 def test_a_knob_that_gains_nothing_is_dropped():

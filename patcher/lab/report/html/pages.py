@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from patcher.lab.report.comparison import comparison_rows, headline, target_lines
+from patcher.lab.report.comparison import comparison_rows, headline, legend
 from patcher.lab.report.difference_text import difference_rows, difference_verdict
 from patcher.lab.report.html.frontier import frontier_figure
 from patcher.lab.report.html.latencies import latencies_figure
@@ -75,10 +75,10 @@ def runs_page(
     sections = [*leading, *_request_sections(runs, times, targets)]
     points = {name: point_of(run.policy, run.knobs, run.summary) for name, run in runs.items()}
     if len(tried) + sum(point is not None for point in points.values()) > 1:
-        note = "No setting shown beats one on the line in both TTFT and ITL."
+        note = "The line joins the best trade-offs between TTFT and ITL. Lower left is better."
         sections.append(Section("Frontier", note, frontier_figure(points, tried)))
     sections += [*_tables(summaries), *_traffic(trace)]
-    lines = [*trace_heading(trace).splitlines(), *lines, *target_lines(summaries)]
+    lines = [*trace_heading(trace).splitlines(), *lines, *legend(summaries)]
     if times == "modelled" and not leading:
         lines += [f"{name}: {format_knobs(run.knobs)}" for name, run in runs.items()]
     verdict = verdict or [headline(summaries)]
@@ -99,7 +99,7 @@ def compare_page(
         *_request_sections(runs, times, targets),
         *_tables(summaries),
     ]
-    lines = [*lines, *target_lines(summaries)]
+    lines = [*lines, *legend(summaries)]
     verdict = list(difference_verdict(differences, *runs.values()))
     return render_page("Comparison of A and B", f"{times} times", lines, sections, verdict)
 

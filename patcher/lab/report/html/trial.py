@@ -7,26 +7,33 @@ import plotly.graph_objects as go
 
 from patcher.lab.report.html.page import Section, render_page
 from patcher.lab.report.html.style import BLUE, GREEN, GREY, RED, literal, styled
-from patcher.lab.report.trial_text import judged, label, policy_of, trial_rows, trial_verdict
+from patcher.lab.report.trial_text import judged, label, trial_rows
+from patcher.lab.report.trial_verdict import trial_verdict
 from patcher.lab.results.trial import Conclusion
 from patcher.lab.results.trial_evidence import Evidence
 
 _COLOURS = {"better": GREEN, "worse": RED, None: GREY}
 
 
-def trial_page(evidence: Evidence, conclusion: Conclusion, lines: Sequence[str]) -> str:
+def trial_page(
+    evidence: Evidence, conclusion: Conclusion, facts: Sequence[str], notes: Sequence[str]
+) -> str:
     sections = []
     if conclusion.estimates:
-        note = "A bar that does not cross 1 is clear. A point without one has no interval."
+        note = "Green is better than stock, and red is worse. Grey may be chance: "
+        note += "its bar crosses 1, or there are too few requests to draw a bar."
         sections += [
             Section("Ratios to stock", note, _intervals(conclusion)),
             Section("Figures", table=trial_rows(evidence, conclusion)),
         ]
     if evidence.blocks:
-        note = "The mean TTFT of the requests that count in each block. Pale ones are in no pair."
+        note = "The server ran one policy in each block of time. Pale blocks are not counted."
         sections.append(Section("Blocks", note, _blocks(evidence)))
-    title, verdict = f"Trial of {policy_of(evidence)}", list(trial_verdict(evidence, conclusion))
-    return render_page(title, "measured times", lines, sections, verdict)
+    sections.append(Section("How to read this", " ".join(notes)))
+    title = f"Trial of {evidence.policy} on {evidence.header.model}"
+    return render_page(
+        title, "measured times", facts, sections, trial_verdict(evidence, conclusion)
+    )
 
 
 def _intervals(conclusion: Conclusion) -> go.Figure:
@@ -50,7 +57,7 @@ def _intervals(conclusion: Conclusion) -> go.Figure:
 
 def _blocks(evidence: Evidence) -> go.Figure:
     figure, first_s = go.Figure(), evidence.blocks[0].start_s
-    for name, colour, is_stock in (("stock", GREY, True), (policy_of(evidence), BLUE, False)):
+    for name, colour, is_stock in (("stock", GREY, True), (evidence.policy, BLUE, False)):
         blocks = [block for block in evidence.blocks if block.is_stock == is_stock]
         ttfts = [[ms for r in b.requests if (ms := r.ttft_ms) is not None] for b in blocks]
         figure.add_bar(

@@ -71,7 +71,10 @@ def rough_spots(config: ModelConfig, gpu: Gpu, ranks: int = 1) -> list[str]:
     elif gpu.generation == "blackwell" and widths == {2}:
         unmeasured.append(f"16-bit weights on {gpu.name}")
     if unmeasured:
-        notes.append(f"the estimate is rough: no run that it fits has {' or '.join(unmeasured)}")
+        notes.append(
+            f"the estimate is rough, as it was never checked with {' or '.join(unmeasured)}; "
+            "`vllm-prefill calibrate --url` measures a real server"
+        )
     if kinds[Kind.RECURRENT] or window > _SHORT_WINDOW:
         notes.append("the estimated KV size is optimistic; give vLLM's own as --kv-tokens")
     return notes

@@ -138,7 +138,7 @@ class Planner:
         search = FleetSearch(replicas, question.most_gpus, partial(self._judge, policy))
         await search.run(*first_and_changes(policy, self._problem(replicas[0])))
         if search.best is None and not fp8:
-            limit = f"no fleet tried, of up to {question.most_gpus} GPUs, holds the share"
+            limit = f"no fleet tried, of up to {question.most_gpus} GPUs, meets the targets"
             self.ruled_out.append(f"{gpu} with {policy}: {limit}")
 
     async def _search_with_fp8(self) -> None:

@@ -54,7 +54,7 @@ def test_the_log_states_the_values_in_force(log):
         "policy=slots max_num_batched_tokens=4096 max_num_seqs=48 max_num_partial_prefills=2 "
         "max_long_partial_prefills=2 long_prefill_token_threshold=24576"
     ) in log.text
-    assert "never caps a chunk; it does nothing here" in log.text
+    assert "never caps a chunk. It does nothing until" in log.text
 
 
 def test_the_flags_default_to_stock(log):
@@ -70,7 +70,7 @@ def test_the_flags_default_to_stock(log):
         ({"prefill_policy": "adaptive", "max_cold_wait_s": math.inf}, "wait-s must be a number"),
         ({"target_itl_ms": 50}, "needs the adaptive policy"),
         ({**adaptive(), **slots(2)}, "is for the slots policy"),
-        ({**adaptive(), "distributed_executor_backend": "external_launcher"}, "reads a clock"),
+        ({**adaptive(), "distributed_executor_backend": "external_launcher"}, "own clock"),
         ({"tenant_header": "x-tenant"}, "needs the adaptive policy"),
         ({**adaptive(), "tenant_header": "x tenant"}, "must be the name of an HTTP header"),
         ({**adaptive(), "tenant_weights": "a=3"}, "set --tenant-header"),
@@ -159,7 +159,7 @@ def test_adaptive_is_complete_by_itself(log):
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [
-        ({"distributed_executor_backend": "external_launcher"}, "reads a clock"),
+        ({"distributed_executor_backend": "external_launcher"}, "own clock"),
         ({"enable_chunked_prefill": False}, "chunked prefill is off"),
         ({"scheduler_cls": Unreviewed}, "may assume stock's chunks"),
         ({"cache_aware_admission_window": 8}, "also decides who is admitted"),

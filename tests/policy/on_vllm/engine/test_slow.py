@@ -32,10 +32,10 @@ def recorded(server, folder):
 @pytest.mark.parametrize(
     ("cause", "words", "machine", "before", "length"),
     [
-        ("own", "its own work", {}, [], 20_000),
+        ("own", "its own prefill", {}, [], 20_000),
         ("others", "other prompts", {}, [(3000, 1)] * 8, 3001),
-        ("sequence", "a sequence", {"seqs": 1}, [(100, 100)], 101),
-        ("kv_room", "KV room", {"shape": TIGHT}, [(5000, 200)], 5001),
+        ("sequence", "waiting for a free sequence", {"seqs": 1}, [(100, 100)], 101),
+        ("kv_room", "waiting for KV room", {"shape": TIGHT}, [(5000, 200)], 5001),
     ],
 )
 def test_the_largest_part_is_the_true_cause(
@@ -63,7 +63,7 @@ def test_the_wait_for_the_step_in_hand_counts(log):
     server.step()
     server.submit("short", 10, **HURRIED)
     server.run()
-    assert re.search(r"'short'.*: other prompts 1\.\d\d s, its own work 0\.01", *slow_lines(log))
+    assert re.search(r"'short'.*: other prompts 1\.\d\d s, its own prefill 0\.01", *slow_lines(log))
 
 
 def test_without_a_target_the_deadline_decides_and_lines_are_rationed(log):
@@ -73,7 +73,7 @@ def test_without_a_target_the_deadline_decides_and_lines_are_rationed(log):
     server.run(limit=5000)
     first, second = slow_lines(log)
     assert "'1'" in first and "against a deadline of 1." in first
-    assert "'4'" in second and second.endswith("Others since the last such line: 2.")
+    assert "'4'" in second and second.endswith("Slow requests not logged since the last one: 2.")
 
 
 def test_a_slow_answer_is_logged_too(log):

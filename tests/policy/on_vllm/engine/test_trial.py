@@ -7,7 +7,7 @@ import pytest
 from vllm._prefill.engine.live_file import LiveFile
 from vllm._prefill.guard.faults import MARK
 
-from patcher.lab.report.trial_text import trial_notes
+from patcher.lab.report.trial_text import trial_facts
 from patcher.lab.results.trial import conclude
 from patcher.lab.results.trial_evidence import gather
 from patcher.lab.workload.recording_files import load_recording
@@ -58,9 +58,9 @@ def stopped(server, folder):
     return load_recording(folder)
 
 
-def notes_of(recording):
+def facts_of(recording):
     evidence = gather(recording, None, 2048)
-    return " ".join(trial_notes(evidence, conclude(evidence.cells)))
+    return " ".join(trial_facts(evidence))
 
 
 def change(server, path, text):
@@ -89,7 +89,7 @@ def test_the_arms_alternate_as_recorded_and_the_policy_stays(tmp_path, mode, kno
         assert was_stock == any(b.stock and b.at <= now < b.at + b.seconds for b in blocks)
     # Eight requests count in a block, and each has two gaps.
     assert all(abs(sum(count for _, count in block.gaps) - 16) <= 2 for block in blocks)
-    assert "as its time was up" in notes_of(recording)
+    assert "as its time was up" in facts_of(recording)
     assert log.text.count("trial: stock for 16 s") == 8
 
 
@@ -132,7 +132,7 @@ def test_a_restart_keeps_the_pairs_before_it(tmp_path):
         recording = stopped(server, tmp_path)
         counts.append(conclude(gather(recording, None, 2048).cells).pairs)
     assert counts == [3, 6]
-    assert "as the server stopped" in notes_of(recording)
+    assert "as the server stopped" in facts_of(recording)
 
 
 def test_a_live_profile_starts_and_ends_trials(tmp_path):
@@ -165,7 +165,7 @@ def test_a_fallback_ends_it_for_good(tmp_path):
     serve(server, 70)
     server.guard.take_metrics()
     assert not (server.policy or server.guard.trial) and fallbacks(reported) == {"policy": 1}
-    assert "as the policy failed" in notes_of(stopped(server, tmp_path))
+    assert "as the policy failed" in facts_of(stopped(server, tmp_path))
 
 
 def test_a_failure_of_the_trial_itself_leaves_the_policy_serving(tmp_path, log):
