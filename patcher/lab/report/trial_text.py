@@ -81,7 +81,7 @@ def trial_notes(evidence: Evidence, conclusion: Conclusion) -> Iterator[str]:
         yield (
             f"Each policy ran {conclusion.pairs} blocks of {lengths} s. The figures are for the "
             f"{len(evidence.requests):,} requests that arrived in the middle half of a block. "
-            "Times are corrected for bursts that happened to fall on one policy."
+            "With enough blocks, times are corrected for bursts that fell on one policy by chance."
         )
     if evidence.out_of_step:
         yield (

@@ -92,14 +92,15 @@ def _too_early(evidence: Evidence, conclusion: Conclusion) -> Iterator[str]:
     )
     estimate = trial_advice.more_minutes(evidence, conclusion)
     minutes = estimate or trial_advice.minutes_to_next_look(evidence, conclusion)
-    if minutes <= evidence.minutes_left:
+    left = evidence.minutes_left
+    if left and minutes <= left:
         yield f"Next: let the trial run, and look again in {_length(minutes)}."
     else:
-        when = "When this trial has ended, run" if evidence.minutes_left else "Run"
+        when = "Run" if left is None else "When this trial has ended, run"
         yield (
-            f"Next: give it {_length(minutes)} more of traffic. {when} another with "
-            f"TRIAL_MINUTES={minutes - evidence.minutes_left:.0f} and the same settings. "
-            "The two add up."
+            f"Next: collect another {_length(minutes)} of traffic. {when} another with "
+            f"TRIAL_MINUTES={minutes - (left or 0)} and the same settings. "
+            "Their results are combined."
         )
     if estimate:
         yield "That should be enough if the difference stays as large as it looks now."

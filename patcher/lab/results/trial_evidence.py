@@ -94,10 +94,10 @@ class Evidence:
         return sorted(last.values(), key=lambda event: event.at)
 
     @property
-    def minutes_left(self) -> int:
-        """Of the last trial, or 0 if it has ended."""
+    def minutes_left(self) -> int | None:
+        """Of the last trial, or None if it has ended."""
         if not self.events or (last := self.last_events[-1]).trial != "started":
-            return 0
+            return None
         since = [b for b in self.blocks if b.requests and self.began + b.start_s >= last.at]
         return max(0, int(last.minutes - sum(block.seconds for block in since) / 60))
 

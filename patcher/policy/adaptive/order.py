@@ -18,8 +18,8 @@ from .step_time import Price
 _AGEING, _PATIENCE = 30, 10
 # So that in light traffic even a short prompt is not overdue after a few steps.
 _PATIENCE_S = 1.0
-# A multiple of the work queued in prompts that are no longer than it. It waits for those in any
-# order. If that wait aged it, a burst of long prompts would fall due at once and block short ones.
+# A new prompt's times move later by this multiple of the work queued in prompts of its size or
+# less. Otherwise a burst of long prompts would fall due all at once, and block the short ones.
 _BEHIND = 1.5
 # A multiple of the largest backlog, which is about stock's worst TTFT. The bound allows 3.
 _MOST_BACKLOGS = 2.5

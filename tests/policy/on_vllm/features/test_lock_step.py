@@ -48,8 +48,8 @@ def test_before_ranks_share_state_a_profile_falls_back_and_a_flag_is_refused(rel
         assert Server(**FROM_A_PROFILE, **TWO).policy
         return
     assert Server(**FROM_A_PROFILE, **TWO).policy is None
-    assert "falls back to stock: data-parallel ranks" in log.text
-    with pytest.raises(ValueError, match=r"before vLLM 0\.36\.0"):
+    assert "falls back to stock: on data-parallel MoE" in log.text
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.36\.0"):
         build_config(DENSE, **ADAPTIVE, **TWO)
 
 
