@@ -39,15 +39,21 @@ class Account:
     next_prompt_s: float = 0.0
     # The longest prompt in its present backlog. It may wait that long to go first, and is owed it.
     longest_s: float = 0.0
-    # When its next prompt is overdue. From then until that ends, its tag is `overdue_at`.
+    # When its next prompt is overdue. Its tag is then `overdue_at` until that prompt ends. Prompts
+    # that share its prefix may follow with the same tag, until `served` reaches `overdue_until`.
     deadline: float = math.inf
     overdue_at: float | None = None
+    overdue_until: float = 0.0
     requests: int = 0
     prompts: set[Request] = field(default_factory=set)
 
     @property
     def rank(self) -> Rank:
         return *self.level.rank, self.tag
+
+    @property
+    def stays_first(self) -> bool:
+        return self.overdue_at is not None and self.served < self.overdue_until
 
     def add_prompt(self, request: Request, work_s: float, weight: float) -> None:
         if not self.prompts:
@@ -107,7 +113,7 @@ class Accounts:
         while self._deadlines and self._deadlines[0][0] < now:
             deadline, _, account = heapq.heappop(self._deadlines)
             if account.prompts and account.deadline == deadline:
-                account.overdue_at = account.served
+                account.overdue_at, account.overdue_until = account.served, account.tag[0]
                 yield account
 
     def remove_if_finished(self, request_id: str) -> None:

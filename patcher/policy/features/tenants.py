@@ -106,12 +106,14 @@ class Tenants(Feature):
             return
         last = batch.finished[-1].request
         account = self._account(last)
-        account.overdue_at = None
         is_shared = len(account.prompts) > 1 and len(account.level.accounts) > 1
         next_up = self._planner.queue.first_of(account.rank) if is_shared else []
         # A prompt that shares half of this one will be shorter than it seems, so it may follow.
         half = slice(middle := len(last.block_hashes) // 2, middle + 1)
-        if next_up and all(r.block_hashes[half] != last.block_hashes[half] for r in next_up):
+        if any(r.block_hashes[half] == last.block_hashes[half] for r in next_up):
+            return
+        account.overdue_at = None
+        if next_up:
             own = (chunk for chunk in batch.finished if chunk.request in account.prompts)
             done_s = sum([self._model.price.of(chunk.start, chunk.left) for chunk in own])
             account.next_prompt_s = done_s + min(map(self._ahead_s, next_up))
@@ -142,7 +144,7 @@ class Tenants(Feature):
                 started = (request for request in step.partial if request in account.prompts)
                 next_up = (*started, *self._planner.queue.first_of(account.rank))
                 next_s = min(map(self._ahead_s, next_up), default=0.0)
-                if account in ended and next_up:
+                if account in ended and next_up and not account.stays_first:
                     self._set_deadline(account, next_up[0], self._planner.now)
                 # A new price must not send a started prompt behind those queued at the old one.
                 rest_s = 0.0 if account in ended else account.next_prompt_s - _LOOK_AHEAD * seconds

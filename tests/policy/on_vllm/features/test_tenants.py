@@ -102,12 +102,23 @@ def test_documents_lose_nothing_by_waiting_for_their_turn():
     assert 0 < lag_s < 2.1 * server.cost.alone_seconds(60_000)
 
 
-def test_a_prefix_is_read_before_other_tenants_evict_it():
+@pytest.mark.parametrize("tenants", [12, pytest.param(40, id="so many that they are overdue")])
+def test_a_prefix_is_read_before_other_tenants_evict_it(tenants):
     server = warm(replace(DENSE, kv_tokens=30_000, max_model_len=16_384))
-    for number in range(60):
-        fields = {"prefix": [number % 12] * 8000, "extra_args": {"tenant": str(number % 12)}}
+    for number in range(5 * tenants):
+        tenant = number % tenants
+        fields = {"prefix": [tenant] * 8000, "extra_args": {"tenant": str(tenant)}}
         server.submit(str(number), 8200, 3, **fields)
-    assert sum(sum(step.values()) for step in server.run()) < 1.05 * (12 * 8000 + 60 * 203)
+    assert sum(sum(step.values()) for step in server.run()) < 1.05 * tenants * (8000 + 5 * 203)
+
+
+def test_an_overdue_tenant_cannot_stay_first_by_sharing_a_prefix():
+    server = warm(tenant_weights="a=0.001")
+    send(server, "b", 1000, count=1500)
+    for number in range(200):
+        server.submit(f"a.{number}", 8000, prefix=[7] * 5000, extra_args={"tenant": "a"})
+    tokens = tokens_by_tenant(server, 12)
+    assert 8000 < tokens["a"] < 0.3 * tokens.total()
 
 
 def test_a_new_weight_frees_a_tenant_at_once():
