@@ -1,7 +1,7 @@
 # Serve on the official CPU image: docker compose -f compose.yaml -f compose/cpu.yaml up
 services:
   vllm:
-    image: ${IMAGE:-vllm-prefill/0.2.0/${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}}
+    image: ${IMAGE:-vllm-prefill/0.3.0/${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}}
     build:
       args:
         BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}
@@ -13,7 +13,7 @@ services:
     cap_add: [SYS_NICE]
     deploy: !reset null
   tune: &tool
-    image: ${IMAGE:-vllm-prefill/0.2.0/${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}}
+    image: ${IMAGE:-vllm-prefill/0.3.0/${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}}
     build:
       args:
         BASE_IMAGE: ${BASE_IMAGE:-vllm/vllm-openai-cpu:v0.24.0}

@@ -2,7 +2,7 @@
 # This has not been run on Gaudi hardware. See docs/gaudi.md.
 services:
   vllm:
-    image: &image ${IMAGE:-vllm-prefill/0.2.0/${BASE_IMAGE:-vault.habana.ai/gaudi-docker/1.24.1/ubuntu24.04/habanalabs/vllm-0.24.0-ptupstream-2.11.0:latest}}
+    image: &image ${IMAGE:-vllm-prefill/0.3.0/${BASE_IMAGE:-vault.habana.ai/gaudi-docker/1.24.1/ubuntu24.04/habanalabs/vllm-0.24.0-ptupstream-2.11.0:latest}}
     build: &build
       args:
         BASE_IMAGE: ${BASE_IMAGE:-vault.habana.ai/gaudi-docker/1.24.1/ubuntu24.04/habanalabs/vllm-0.24.0-ptupstream-2.11.0:latest}

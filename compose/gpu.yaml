@@ -2,7 +2,7 @@
 services:
   # What every server has. Replicas extend this, as Compose 2.26 ignores `!reset` in such a file.
   server: &server
-    image: ${IMAGE:-vllm-prefill/0.2.0/${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}}
+    image: ${IMAGE:-vllm-prefill/0.3.0/${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}}
     # The name is local: nothing under it in a registry is ours.
     pull_policy: never
     # All of .env, for proxies, HF_*, NCCL_* and vLLM's own variables.

@@ -3,7 +3,7 @@ services:
   tune: &tool
     # A service with a profile starts only when it is named.
     profiles: [tune]
-    image: ${IMAGE:-vllm-prefill/0.2.0/${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}}
+    image: ${IMAGE:-vllm-prefill/0.3.0/${BASE_IMAGE:-vllm/vllm-openai:v0.24.0-ubuntu2404}}
     pull_policy: never
     build:
       context: ..

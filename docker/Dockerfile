@@ -35,7 +35,7 @@ ARG TRACE_DIR=/traces
 RUN install -d -m 3777 "${CACHE_DIR}/huggingface" "${CACHE_DIR}/vllm" "${TRACE_DIR}"
 LABEL org.opencontainers.image.title="vllm-prefill" \
       org.opencontainers.image.description="vLLM with concurrent partial prefills" \
-      org.opencontainers.image.version="0.2.0" \
+      org.opencontainers.image.version="0.3.0" \
       org.opencontainers.image.licenses="Apache-2.0" \
       org.opencontainers.image.base.name="${BASE_IMAGE}"
 # The start period covers a first download and compile; the first success ends it.

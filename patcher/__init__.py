@@ -1,3 +1,3 @@
 """Keep one long prompt from stalling vLLM, without a fork."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -151,6 +151,8 @@ def _text(report: dict[str, Any]) -> str:
     if report["action"] != "check":
         lines[0] += f" ({len(report['changed']) or 'no'} files changed)"
     lines += [f"  {name:<24}{outcome}" for name, outcome in report["rules"].items()]
+    if "upstream" in report["rules"].values():
+        lines.append("A rule marked upstream is not needed, as this vLLM already has its fix.")
     lines += [f"  {problem}" for problem in report["problems"]]
     lines += _left_out_lines(report["left_out"])
     if report["state"] in REPAIRABLE:

@@ -33,7 +33,7 @@ def progress_bar(total: int, unit: str, passes: int = 1) -> Iterator[Callable[[i
 
     def log() -> None:
         while not ended.wait(LINE_EVERY_S):
-            print(so_far(), file=sys.stderr)
+            print(f"{so_far()}, still working", file=sys.stderr)
 
     try:
         with tqdm(total=total, unit=f" {unit}", disable=None, leave=False) as bar:

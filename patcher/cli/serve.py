@@ -67,7 +67,9 @@ def _print_launch(launch: Launch) -> None:
     for note in launch.notes:
         print(f"note: {note}")
     if not (settings := launch.settings):
-        print("No profile and no variable is in force: the arguments pass through unchanged.")
+        print(
+            "No variable changes the command: the arguments pass through unchanged, and unchecked."
+        )
         return
     rows = [("VARIABLE", "VALUE", "SOURCE")]
     for knob in SETTABLE:
@@ -75,7 +77,7 @@ def _print_launch(launch: Launch) -> None:
             source = setting.source if setting.explicit else f"profile {settings.profile}"
             rows.append((knob.variable, str(setting.value), source))
         else:
-            rows.append((knob.variable, "-", "vLLM's default"))
+            rows.append((knob.variable, "-", "default"))
     rows += [(name, REDACTED, "environment") for name in SECRETS.values() if name in launch.environ]
     _print_rows(rows)
     for note in settings.notes:

@@ -19,7 +19,7 @@ from patcher.cli.trace_arguments import (
     add_trace_arguments,
     trace_from_arguments,
 )
-from patcher.lab.report.comparison import format_comparison
+from patcher.lab.report.comparison import format_comparison, headline
 from patcher.lab.report.simulation_text import format_knobs, modelled_notice
 from patcher.lab.report.tenant_text import format_tenants
 from patcher.lab.report.text import printable
@@ -105,7 +105,7 @@ def main(argv: list[str]) -> int:
             print(printable(f"Column {titles[name]!r}: {format_knobs(each.values())}"))
         columns = {titles[name]: summary for name, summary in summaries.items()}
         tables = "\n\n".join([format_comparison(columns), *format_tenants(columns)])
-        print("", tables, *remarks, sep="\n")
+        print("", tables, *remarks, "", printable(headline(columns)), sep="\n")
     if args.html:
         from patcher.lab.report.html.pages import runs_page
 

@@ -139,6 +139,8 @@ def _save(args: argparse.Namespace, tuning: Tuning, deployment: Deployment) -> N
             lines.append(f"Its flags need vLLM {max(needed)} or later; in Compose, set BASE_IMAGE")
         if is_profile(path) and not args.kubernetes:
             lines.append(f"For Compose, keep it in configs/ and set PROFILE=/configs/{path.name}")
+        elif not args.kubernetes:
+            lines.append("Compose reads it. For `vllm-prefill serve`, export its variables first")
         if not args.kubernetes:
             lines += [f"warning: {each}" for each in deployment.obstacles(path, knobs)]
     print("", *map(printable, lines), sep="\n", file=sys.stderr)

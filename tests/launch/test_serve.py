@@ -40,7 +40,7 @@ def test_print_shows_each_source_and_starts_nothing(path):
     assert ["TENSOR_PARALLEL_SIZE", "2", "command line"] in rows
     assert ["PORT", "9000", "environment"] in rows
     assert ["MAX_NUM_PARTIAL_PREFILLS", "4", "profile mixed"] in rows
-    assert ["MAX_MODEL_LEN", "-", "vLLM's default"] in rows
+    assert ["MAX_MODEL_LEN", "-", "default"] in rows
     assert '"pid"' not in result.stdout
 
 

@@ -104,7 +104,7 @@ def test_a_file_that_lost_its_header_takes_its_copys_or_costs_only_itself(tmp_pa
     with pytest.raises(UserError, match="has lost its first line"):
         read_recording(tmp_path)
     trace = read_recording(write(tmp_path, [row(3)]))
-    assert len(trace.requests) == 1 and trace.notes[0].endswith("lines are left out: 2")
+    assert len(trace.requests) == 1 and trace.notes[0].endswith("lines left out: 2")
 
 
 def test_a_compressed_file_that_was_cut_costs_only_itself(tmp_path):

@@ -37,7 +37,8 @@ def test_comparison():
     assert ["Times are", "measured", "modelled"] in rows
     assert ["TTFT mean, ms", "2,500", "50.0"] in rows
     assert ["Inside targets", "0.0%", "100.0%"] in rows
-    assert ["Long prompts, over 2,048", "1", "1"] in rows
+    assert ["Long prompts, over 2,048 tokens", "1", "1"] in rows
     assert ["Preemptions", "-", "2"] in rows
     assert "cache" not in text
-    assert text.endswith("Targets: TTFT at most 1,000 ms.")
+    assert "Targets: TTFT at most 1,000 ms." in text.splitlines()
+    assert "TTFT is time to first token" in text and "Score is 1 if" in text

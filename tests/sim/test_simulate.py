@@ -93,12 +93,18 @@ def test_simulate_reports_by_tenant(command):
     arguments = ("simulate", f"poisson:{stream}chat+{stream}flood", "--profile", "adaptive")
     text = command(*arguments)
     assert "flood     adaptive" in text
-    assert "No setting has a --tenant-header" in text
+    assert "no column shares the machine" in text
     for run in json.loads(command(*arguments, "--tenant-header", "x-team", "--json"))["runs"]:
         assert {name: own["requests"] for name, own in run["tenants"].items()} == {
             "chat": 2,
             "flood": 2,
         }
+
+
+def test_a_profile_that_is_named_as_the_traffic_gets_another_heading(command):
+    arguments = ("simulate", "mixed", "--limit", "3", "--compare", "mixed")
+    assert "stock    profile mixed\n" in command(*arguments)
+    assert json.loads(command(*arguments, "--json"))["runs"][1]["name"] == "mixed"
 
 
 def test_runs_are_deterministic_and_adaptive_keeps_its_target(simulator):

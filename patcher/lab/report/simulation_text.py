@@ -33,14 +33,19 @@ def modelled_notice(version: str, cost_model: str) -> str:
 
 
 def format_knobs(knobs: Mapping[str, object]) -> str:
-    return " ".join(f"{name.upper()}={value}" for name, value in knobs.items()) or "vLLM's defaults"
+    shown = (
+        f"{name.upper()}={v:.10g}" if isinstance(v, float) else f"{name.upper()}={v}"
+        for name, v in knobs.items()
+    )
+    return " ".join(shown) or "vLLM's defaults"
 
 
 def format_steps(steps: Sequence[Mapping[str, Any]], budget: int) -> str:
     """`steps` are as in the JSON of `explain`."""
     if not steps:
         return "No prompt is computed or waiting from that time on."
-    return "\n".join(printable(line) for step in steps for line in _step_lines(step, budget))
+    lines = (printable(line) for step in steps for line in _step_lines(step, budget))
+    return "\n".join(["Under each step: tokens, and the id of the request that got them.", *lines])
 
 
 def _step_lines(step: Mapping[str, Any], budget: int) -> Iterator[str]:

@@ -26,7 +26,7 @@ _SHORT_NAMES = {
     "max_num_batched_tokens": "budget",
     "max_num_seqs": "sequences",
     "max_num_partial_prefills": "partial prefills",
-    "max_long_partial_prefills": "long ones",
+    "max_long_partial_prefills": "long prefills",
     "long_prefill_token_threshold": "threshold",
     "target_itl_ms": "ITL target",
     "kv_offload_gib": "host GiB",
@@ -86,14 +86,17 @@ def verdict_lines(tuning: Tuning) -> Iterator[str]:
             "save to .env or for Kubernetes to get that. The first column is the best profile."
         )
     elif winner.policy == "stock":
-        yield "Stock vLLM wins: no setting of a policy did clearly better on the first row."
+        yield (
+            "Stock vLLM wins, as it is the simplest and no policy did clearly better on this: "
+            f"{_objective(tuning)}. The other rows did not count."
+        )
     elif stock:
         yield (
             f"The {winner.policy} policy wins. {_objective(tuning)}: {_value(tuning, winner.value)}"
             f", against {_value(tuning, stock.value)} for the best stock setting."
         )
     if tuning.current_is_as_good and tuning.has_winner:
-        yield "The current setting is as good; there is no need to change it."
+        yield "The current setting is as good; there is no need to change it or save the winner."
     current = tuning.contenders[CURRENT].knobs if CURRENT in tuning.contenders else {}
     if lost := [
         k.variable for k in NEED_ADAPTIVE if k.name in current.keys() - winner.knobs.keys()
@@ -140,7 +143,7 @@ def _shortfall_lines(tuning: Tuning) -> Iterator[str]:
     if not tuning.meets_targets:
         reached = format_share(tuning.winner.summary["inside_targets"])
         remedy = (
-            f". It would with limits {tuning.stretch:.2f} times as high" if tuning.stretch else ""
+            f". It would meet limits {tuning.stretch:.2f} times as high" if tuning.stretch else ""
         )
         yield (
             f"The targets are not met at the trace's own rate. The tuned setting holds {reached} "
@@ -174,9 +177,8 @@ def _format_frontier(tuning: Tuning) -> str:
         [p.policy, _short_knobs(p.knobs), format_number(p.ttft_ms), format_number(p.itl_ms)]
         for p in spread
     ]
-    return format_table(
-        ["Best trade-offs", "Setting", "TTFT mean, ms", "ITL p99, ms"], rows, left=2
-    )
+    table = format_table(["Policy", "Setting", "TTFT mean, ms", "ITL p99, ms"], rows, left=2)
+    return f"To favour TTFT or ITL instead, these are the best trade-offs tried:\n\n{table}"
 
 
 def _short_knobs(knobs: Mapping[str, object]) -> str:

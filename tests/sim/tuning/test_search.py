@@ -81,7 +81,7 @@ def test_an_optimum_away_from_every_seed_is_found(policy, best):
     tuning = tuned(bowl(**best))
     assert tuning.winner.policy == policy
     assert tuning.winner.knobs.items() >= best.items()
-    assert ("Stock vLLM is as good" in verdict(tuning)) == (policy == "stock")
+    assert ("Stock vLLM wins" in verdict(tuning)) == (policy == "stock")
     assert tuning.simulations <= 95
 
 
@@ -103,7 +103,7 @@ def test_a_winner_on_a_cliff_gives_way_to_one_that_survives():
     tuning = tuned(worst_ms)
     assert (tuning.winner.policy, tuning.fragile.policy) == ("adaptive", "slots")
     assert tuning.fragile.value > tuning.winner.value == tuning.winner.value_if_slower
-    assert "falls behind if the cost model is 20% off" in verdict(tuning)
+    assert "falls behind if real steps are 20% slower or faster" in verdict(tuning)
 
 
 def test_a_tie_goes_to_the_simpler_setting_and_each_policys_best_is_shown():
@@ -114,7 +114,7 @@ def test_a_tie_goes_to_the_simpler_setting_and_each_policys_best_is_shown():
     assert (tuning.winner.knobs, tuning.winner.vllm_flags) == ({}, {})
     shown = {name: (each.policy, each.value) for name, each in tuning.contenders.items()}
     assert all(shown[f"best {name}"] == (name, 0.875) for name in ("stock", "adaptive", "slots"))
-    assert "wins" not in verdict(tuning)
+    assert "policy wins" not in verdict(tuning)
     assert "The best slots column is safer if the real machine is slower: 87.5%" in verdict(tuning)
 
 
@@ -226,7 +226,7 @@ def test_what_the_operator_chose_is_kept_or_said_to_be_lost():
     current = resolve({"kv_offload_gib": 8, "target_ttft_ms": 700, "target_itl_ms": 500}, {})
     tuning = tuned(lambda knobs, *_: 900 if "target_ttft_ms" in knobs else 10, current=current)
     assert (tuning.winner.policy, tuning.winner.knobs["kv_offload_gib"]) == ("stock", 8)
-    assert "without the current TARGET_TTFT_MS." in verdict(tuning)
+    assert "the winner drops TARGET_TTFT_MS," in verdict(tuning)
 
 
 @pytest.mark.parametrize(("own", "found"), [(None, 360), (200, 200)])
