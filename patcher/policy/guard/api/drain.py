@@ -4,6 +4,7 @@ vLLM stops its engine first and goes on accepting, so /health says 200 while new
 A stream then fails after its status line, which no router retries.
 """
 
+import logging
 import threading
 import time
 from functools import wraps
@@ -45,6 +46,15 @@ class Drain:
             Drain.open_requests -= is_work
 
 
+def _is_not_the_engines_end(record: logging.LogRecord) -> bool:
+    """vLLM cancels its output handler just after it stops the engine, from another thread.
+
+    If the handler wakes in between, older releases log an orderly stop as a crash.
+    """
+    error = record.exc_info and record.exc_info[1]
+    return type(error).__name__ != "EngineDeadError"
+
+
 def before_shutdown(method: Method) -> Method:
     @wraps(method)
     def drained(engine_client: Any, timeout: float | None = None) -> Any:
@@ -55,6 +65,8 @@ def before_shutdown(method: Method) -> Method:
             while Drain.open_requests and time.monotonic() < deadline:
                 time.sleep(_POLL_S)
             timeout = max(0.0, deadline - time.monotonic())
+            if not Drain.open_requests:
+                logging.getLogger(method.__module__).addFilter(_is_not_the_engines_end)
         return method(engine_client, timeout=timeout)
 
     return drained
