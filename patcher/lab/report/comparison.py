@@ -26,16 +26,20 @@ def comparison_rows(summaries: Mapping[str, Summary]) -> list[list[str]]:
         raise ValueError("a comparison needs summaries that split short from long alike")
     rows = [*_outcome_rows(runs), *_latency_rows([run["all"] for run in runs], _OVERALL, "")]
     if any(run["short"]["requests"] for run in runs) and any(r["long"]["requests"] for r in runs):
-        tokens = runs[0]["short_tokens"]
-        rows += _group_rows(
-            [run["short"] for run in runs], f"Short prompts, up to {tokens:,} tokens"
-        )
-        rows += _group_rows([run["long"] for run in runs], f"Long prompts, over {tokens:,} tokens")
+        for group in ("short", "long"):
+            title = f"{group.capitalize()} prompts{length_limit(group, runs[0]['short_tokens'])}"
+            rows += _group_rows([run[group] for run in runs], title)
     for name in sorted({name for run in runs for name in run["classes"]}):
         rows += _class_rows([run["classes"].get(name) for run in runs], name)
     rows += [*_capacity_rows(runs), *_session_rows(runs)]
     known = [[label, *cells] for label, cells in rows if set(cells) != {MISSING}]
     return [["", *summaries], *known]
+
+
+def length_limit(group: str, short_tokens: int) -> str:
+    """What follows a group's name in a table. Only short and long prompts have a limit."""
+    side = {"short": "up to", "long": "over"}.get(group)
+    return f", {side} {short_tokens:,} tokens" if side else ""
 
 
 def _outcome_rows(runs: Sequence[Summary]) -> Iterator[_Row]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from patcher.lab.report.comparison import METRICS
+from patcher.lab.report.comparison import METRICS, length_limit
 from patcher.lab.report.text import MISSING, format_number, format_share
 from patcher.lab.results.differences import CONFIDENCE, Difference, Figure, has_same_settings
 from patcher.lab.results.reported import ReportedRun
@@ -46,15 +46,12 @@ def difference_verdict(
 
 def difference_rows(differences: Sequence[Difference], short_tokens: int) -> list[list[str]]:
     rows = [["", "A", "B", "Change", f"{CONFIDENCE:.0%} interval", "B is"]]
-    limits = {
-        "short": f", up to {short_tokens:,} tokens",
-        "long": f", over {short_tokens:,} tokens",
-    }
     group = None
     for each in differences:
         if each.group != group:
             group = each.group
-            rows.append([GROUPS.get(group, group).capitalize() + limits.get(group, ""), *[""] * 5])
+            title = GROUPS.get(group, group).capitalize() + length_limit(group, short_tokens)
+            rows.append([title, *[""] * 5])
         show, unit = (format_share, "") if each.figure.is_share else (format_number, ", ms")
         ends = " to ".join(_change(each, end) for end in each.interval or ())
         cells = [show(each.a), show(each.b), _change(each, each.b - each.a), ends or MISSING]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from patcher.lab.report.comparison import TERMS, describe_targets
+from patcher.lab.report.comparison import TERMS, describe_targets, length_limit
 from patcher.lab.report.simulation_text import format_knobs
 from patcher.lab.report.text import MISSING, format_number, format_rate, format_share
 from patcher.lab.report.trial_verdict import group_name, trial_verdict
@@ -38,9 +38,8 @@ def trial_facts(evidence: Evidence) -> Iterator[str]:
 def trial_rows(evidence: Evidence, conclusion: Conclusion) -> list[list[str]]:
     policy, tokens = evidence.policy, evidence.short_tokens
     rows = [["", "stock", policy, "Ratio", f"{CONFIDENCE:.0%} interval", f"{policy} is"]]
-    limits = {"short": f", up to {tokens:,} tokens", "long": f", over {tokens:,} tokens"}
     for group in dict.fromkeys(each.figure.group for each in conclusion.estimates):
-        title = group_name(Figure(group, "")) + limits.get(group, "")
+        title = group_name(group) + length_limit(group, tokens)
         rows.append([title[0].upper() + title[1:], *[""] * 5])
         for each in (each for each in conclusion.estimates if each.figure.group == group):
             metric, (interval, verdict) = each.figure.metric, judged(each, conclusion)
@@ -133,7 +132,9 @@ def trial_json(evidence: Evidence, conclusion: Conclusion, notes: list[str]) -> 
 
 
 def label(figure: Figure) -> str:
-    return _name(figure) if figure.group == "all" else f"{_name(figure)} of {group_name(figure)}"
+    return (
+        _name(figure) if figure.group == "all" else f"{_name(figure)} of {group_name(figure.group)}"
+    )
 
 
 def _releases(evidence: Evidence) -> list[str]:

@@ -11,7 +11,6 @@ from patcher.lab.results.trial_evidence import (
     LATE_WAIT,
     LOST_CACHE,
     Evidence,
-    Figure,
 )
 
 _IN_FULL = {
@@ -58,14 +57,14 @@ def trial_verdict(evidence: Evidence, conclusion: Conclusion) -> list[str]:
     return list(_decided(evidence.policy, conclusion))
 
 
-def group_name(figure: Figure) -> str:
-    return "flex work" if figure.group == "flex" else GROUPS.get(figure.group, figure.group)
+def group_name(group: str) -> str:
+    return "flex work" if group == "flex" else GROUPS.get(group, group)
 
 
 def _decided(policy: str, conclusion: Conclusion) -> Iterator[str]:
     estimates = conclusion.estimates
     gains, losses = ([e for e in estimates if e.verdict == v] for v in ("better", "worse"))
-    payers = " and ".join(dict.fromkeys(group_name(each.figure) for each in losses))
+    payers = " and ".join(dict.fromkeys(group_name(each.figure.group) for each in losses))
     if not losses:
         yield f"Better than stock vLLM: with {policy}, {_listed(gains)}."
         action = f"keep {policy}."
@@ -139,7 +138,7 @@ def _listed(estimates: Iterable[Estimate]) -> str:
 
 def _change(estimate: Estimate) -> str:
     figure, ratio = estimate.figure, estimate.ratio
-    whose = "" if figure.group == "all" else f" of {group_name(figure)}"
+    whose = "" if figure.group == "all" else f" of {group_name(figure.group)}"
     name = _IN_FULL[figure.metric].format(figure.statistic)
     return f"the {name}{whose} is {abs(ratio - 1):.0%} {'higher' if ratio > 1 else 'lower'}"
 
